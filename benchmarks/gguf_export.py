@@ -1,0 +1,79 @@
+"""Write a checkpoint as the GGUF files that the peers read."""
+
+import ctypes
+import json
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import torch
+
+from qwen3cli.checkpoint.checkpoint import Checkpoint
+
+FILE_TYPES = {"Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0, "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0}
+
+
+def gguf_file(checkpoint: Checkpoint, kind: str, folder: Path) -> Path:
+    """BF16, or llama.cpp's own quantisation of it."""
+    path = folder / f"{Path(checkpoint.name).name}-{checkpoint.version()}-{kind}.gguf"
+    if path.exists():
+        return path
+    partial = path.with_suffix(".partial")
+    if kind == "BF16":
+        _write_bf16(checkpoint, partial)
+    else:
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = FILE_TYPES[kind]
+        source = gguf_file(checkpoint, "BF16", folder)
+        if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(settings)):
+            raise RuntimeError(f"llama.cpp could not quantise {source}")
+    return partial.rename(path)
+
+
+def _write_bf16(checkpoint: Checkpoint, path: Path) -> None:
+    config = checkpoint.config
+    architecture = gguf.MODEL_ARCH.QWEN3 if config.qk_norm else gguf.MODEL_ARCH.LLAMA
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_rope_freq_base(config.rope_theta)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    _add_vocabulary(writer, checkpoint)
+
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, parameter in checkpoint.load_model().named_parameters():
+        tensor, target = parameter.data, names.get_name(name, try_suffixes=(".weight",))
+        if architecture == gguf.MODEL_ARCH.LLAMA and name.endswith(("q_proj.weight", "k_proj.weight")):
+            # llama.cpp's Llama turns neighbouring channels together, not the two halves of a head.
+            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        if tensor.ndim == 1:
+            writer.add_tensor(target, tensor.float().numpy())
+        else:
+            writer.add_tensor(target, tensor.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+    tokenizer = json.loads((checkpoint.folder / "tokenizer.json").read_bytes())
+    controls = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
+    spellings = {i: text for text, i in tokenizer["model"]["vocab"].items()} | controls
+    ids = range(checkpoint.config.vocab_size)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2" if checkpoint.config.qk_norm else "smollm")
+    writer.add_token_list([spellings.get(i, f"[PAD{i}]") for i in ids])
+    writer.add_token_types([gguf.TokenType.CONTROL if i in controls else gguf.TokenType.NORMAL for i in ids])
+    writer.add_token_merges(
+        [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
+    )
+    for add in (writer.add_bos_token_id, writer.add_eos_token_id, writer.add_pad_token_id):
+        add(max(checkpoint.end_tokens))

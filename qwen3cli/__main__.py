@@ -1,0 +1,3 @@
+from qwen3cli.cli.main import main
+
+main()

@@ -1,0 +1,91 @@
+"""What the engine needs from a backend."""
+
+import timeit
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from qwen3cli import machine
+from qwen3cli.errors import UsageError
+from qwen3cli.model.cache import KVCache, Span
+from qwen3cli.model.config import Qwen3Config
+
+Logits = NDArray[np.float32]
+TokenIds = NDArray[np.int64]
+
+USABLE_MEMORY = 0.85
+BANDWIDTH_BYTES = 1 << 29
+
+
+def best_bandwidth(read: Callable[[], object]) -> float:
+    """`read` goes through BANDWIDTH_BYTES once."""
+    return BANDWIDTH_BYTES / min(timeit.repeat(read, number=1, repeat=10))
+
+
+class Backend(ABC):
+    """Runs steps. The logits of a step's outputs can be read until the next step; rows count through its spans."""
+
+    name: str
+    device: str
+    hardware: str
+    dtype: str
+    weight_bytes: int  # held in memory
+    streamed_bytes: int  # read for each decoded token
+    cache_bytes_per_token: int
+    self_check: dict[str, float] | None = None  # how a packed model compared with its source
+    step_tokens = 512  # the most in one step
+    step_outputs = 96
+
+    def __init__(self, config: Qwen3Config) -> None:
+        self.config = config
+
+    @abstractmethod
+    def new_cache(self, capacity: int) -> KVCache: ...
+
+    def spare_bytes(self) -> int:
+        """The memory left for caches."""
+        return int(machine.memory_bytes() * USABLE_MEMORY) - self.weight_bytes
+
+    @abstractmethod
+    def measure_bandwidth(self) -> float:
+        """The most bytes a second that this device, with these threads, reads from memory."""
+
+    def run(self, spans: Sequence[Span]) -> None:
+        """Extend each span's cache by its tokens. Kernels use raw pointers, so every size is checked here."""
+        if not 0 < sum(len(span.tokens) for span in spans) <= self.step_tokens:
+            raise ValueError(f"A step takes 1 to {self.step_tokens} tokens.")
+        if sum(span.outputs for span in spans) > self.step_outputs:
+            raise ValueError(f"A step has at most {self.step_outputs} outputs.")
+        for span in spans:
+            if span.end > span.cache.capacity or not 0 <= span.outputs <= len(span.tokens):
+                raise ValueError("A span does not fit its cache, or asks for more outputs than it has tokens.")
+            if min(span.tokens) < 0 or max(span.tokens) >= self.config.vocab_size:
+                raise UsageError(f"Token ids must be from 0 to {self.config.vocab_size - 1}.")
+        self._run(spans)
+        for span in spans:
+            span.cache.tokens += span.tokens
+
+    @abstractmethod
+    def _run(self, spans: Sequence[Span]) -> None: ...
+
+    @abstractmethod
+    def logits(self) -> Logits:
+        """[outputs, vocabulary], from the full head."""
+
+    def estimates(self) -> Logits:
+        """[outputs, vocabulary], good enough to draw up a shortlist for `refine`."""
+        return self.logits()
+
+    def refine(self, row: int, ids: TokenIds) -> Logits:
+        """The same as `logits()[row, ids]`."""
+        return self.logits()[row][ids]
+
+    def score(self, cache: KVCache, tokens: Sequence[int]) -> Iterator[torch.Tensor]:
+        """Run `tokens` a step at a time, and yield each step's [tokens, vocabulary] logits."""
+        for start in range(0, len(tokens), self.step_outputs):
+            chunk = tokens[start : start + self.step_outputs]
+            self.run([Span(cache, chunk, len(chunk))])
+            yield torch.tensor(self.logits())

@@ -1,0 +1,123 @@
+"""The forward pass recorded once, and replayed for each step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from qwen3cli.backends.base import BANDWIDTH_BYTES, Backend, Logits, TokenIds, best_bandwidth
+from qwen3cli.backends.cpu.buffers import SegmentedCache, padded_rows, zeros
+from qwen3cli.backends.cpu.isa import processor_name
+from qwen3cli.backends.cpu.library import Library
+from qwen3cli.backends.cpu.program import Call, Program, new_count
+from qwen3cli.backends.cpu.recorder import Recorder, reader_of
+from qwen3cli.backends.cpu.step import STEP_OUTPUTS, STEP_TOKENS, Step
+from qwen3cli.backends.cpu.tables import PROBE_FLOATS, STRIP
+from qwen3cli.backends.cpu.team import Team
+from qwen3cli.model.cache import KVCache, Span
+from qwen3cli.model.config import Qwen3Config
+from qwen3cli.model.decoder import LanguageModel
+from qwen3cli.quant.packed import PackedMatrix
+
+SHORT_STEP = 16  # a step with more tokens returns to Python now and then, so that Ctrl-C is heard
+CALLS_AT_ONCE = 10
+
+
+def unsupported_shape(config: Qwen3Config) -> str | None:
+    """Why the kernels cannot run this model, if they cannot."""
+    for name in ("hidden_size", "intermediate_size", "head_dim"):
+        if getattr(config, name) % STRIP:
+            return f"its {name} is no multiple of {STRIP}"
+    return "its vocabulary is too small" if config.vocab_size < STRIP else None
+
+
+class CpuBackend(Backend):
+    """With no `packed` matrices it runs the checkpoint's own weights and the full head."""
+
+    name, device = "numba", "cpu"
+    step_tokens, step_outputs = STEP_TOKENS, STEP_OUTPUTS
+
+    def __init__(self, model: LanguageModel, packed: dict[str, PackedMatrix], library: Library, threads: int) -> None:
+        super().__init__(config := model.config)
+        if reason := unsupported_shape(config):
+            raise ValueError(reason)
+        self._library, self._team, self._step = library, Team(library, threads), Step(config, threads)
+        self._logits, self._estimates = (padded_rows(STEP_OUTPUTS, config.vocab_size) for _ in range(2))
+        self._have_logits = self._have_estimates = False
+
+        recorder = Recorder(model, packed, self._step, library.isa, threads)
+        hidden = model.hidden_states(torch.from_numpy(self._step.tokens), recorder)
+        if rough_head := packed.get("lm_head"):
+            recorder.packed_product(rough_head, [model.lm_head], torch.from_numpy(self._estimates))
+        calls = recorder.take_calls()
+        self._rough_head = Program(library, [calls.pop()]) if rough_head else None
+        self._layers = Program(library, calls)
+        recorder.dense_product(hidden, model.lm_head, torch.from_numpy(self._logits))
+        self._full_head = Program(library, recorder.take_calls())
+
+        head = model.lm_head.weight
+        self._chosen, self._chosen_count = zeros(config.vocab_size + 1, dtype=np.int64), new_count()
+        self._chosen_row, self._refined = new_count(), zeros(config.vocab_size)
+        arguments = {
+            "chosen": self._chosen,
+            "token": self._chosen_row,
+            "x": hidden,
+            "x_stride": hidden.stride(0),
+            "weights": head,
+            "width": config.hidden_size,
+            "out": self._refined,
+        }
+        self._refiner = Program(library, [Call(reader_of("score_rows", head), self._chosen_count, arguments)])
+
+        products = [call for call in calls + (self._rough_head or self._full_head).calls if "product" in call.kernel]
+        self.streamed_bytes = sum(
+            call.arguments[name].nbytes
+            for call in products
+            for name in ("weights", "group_scales")
+            if name in call.arguments
+        )
+        self.weight_bytes = self.streamed_bytes + (head.nbytes if rough_head else 0)
+        self.dtype = products[0].kernel.rpartition("_")[2]
+        self.hardware = f"{processor_name()} ({library.isa.name})"
+        self.cache_bytes_per_token = 2 * config.cache_values_per_token
+
+    def new_cache(self, capacity: int) -> KVCache:
+        if capacity > self.config.max_position_embeddings:
+            raise ValueError("The cache would outrun the RoPE table.")
+        return SegmentedCache(self.config, capacity)
+
+    def measure_bandwidth(self) -> float:
+        memory = zeros(BANDWIDTH_BYTES // 4)
+        memory[:] = 1
+        program = Program(
+            self._library, [Call("read_memory", new_count(len(memory) // PROBE_FLOATS), {"memory": memory})]
+        )
+        return best_bandwidth(lambda: self._team.run(program))
+
+    def _run(self, spans: Sequence[Span]) -> None:
+        self._step.fill(spans)
+        self._have_logits = self._have_estimates = False
+        self._team.run(self._layers, CALLS_AT_ONCE if self._step.token_count[0] > SHORT_STEP else None)
+
+    def logits(self) -> Logits:
+        if not self._have_logits:
+            self._team.run(self._full_head)
+            self._have_logits = True
+        return self._logits[: self._step.output_count[0]]
+
+    def estimates(self) -> Logits:
+        if not self._rough_head:
+            return self.logits()
+        if not self._have_estimates:
+            self._team.run(self._rough_head)
+            self._have_estimates = True
+        return self._estimates[: self._step.output_count[0]]
+
+    def refine(self, row: int, ids: TokenIds) -> Logits:
+        if self._have_logits:
+            return super().refine(row, ids)
+        if not 0 <= row < self._step.output_count[0] or ids.astype(np.uint64).max(initial=0) >= self.config.vocab_size:
+            raise IndexError("No such output or token.")
+        self._chosen[: len(ids)], self._chosen_count[0], self._chosen_row[0] = ids, len(ids), row
+        self._team.run(self._refiner)
+        return self._refined[: len(ids)].copy()

@@ -1,0 +1,303 @@
+"""Grouped-query attention over a float16 cache.
+
+Cache: [segment][layer][KV head][keys, values]
+  keys:   [dim % PLANES][strip of positions][dim / PLANES][STRIP]
+  values: [position % PLANES][strip of dims][position / PLANES][STRIP]
+Both products then use one tile, which reads PLANES streams at once: memory serves that faster than one.
+
+Queries: [KV head][token][head in group][dim], so the rows that read a KV head lie together.
+States:  [part][KV head][token][head in group][weighted values, peak score, total weight]
+"""
+
+import math
+from collections.abc import Callable
+
+from qwen3cli.backends.cpu.kernels.packed import quantize_row
+from qwen3cli.backends.cpu.kernels.rowwise import LOG2_E, normalize
+from qwen3cli.backends.cpu.kernels.tiling import any_height
+from qwen3cli.backends.cpu.tables import (
+    SEGMENT,
+    STATE_EXTRA,
+    STRIP,
+    TOKEN_CACHE,
+    TOKEN_FIELDS,
+    TOKEN_POSITION,
+)
+from qwen3cli.backends.cpu.vector.arithmetic import exp2, fma, full, keep_first, maximum, row_maxima, row_sums
+from qwen3cli.backends.cpu.vector.memory import cast, is_null, load, prefetch, scatter, store
+from qwen3cli.backends.cpu.vector.staging import jit, staged
+from qwen3cli.backends.cpu.vector.target import ISA
+from qwen3cli.backends.cpu.vector.values import Floats, Halves, Longs, Tile, Words, times
+
+ROWS = ISA.tile_tokens
+PLANES = 4
+PLANE_STRIP, PLANE_SEGMENT = STRIP // PLANES, SEGMENT // PLANES
+HALF_STRIP = STRIP // 2
+NO_SCORE = -1e30
+SCORE_STRIDE = SEGMENT + STATE_EXTRA
+
+
+@jit
+def _norm_and_rotate(
+    head: Floats, dim: int, gains: Floats, eps: float, angles: Floats, scale: float, out: Floats
+) -> None:
+    if not is_null(gains):
+        normalize(head, dim, gains, eps, head)
+    half = dim // 2
+    for i in range(0, half, HALF_STRIP):
+        low, high = load(head + i, HALF_STRIP) * scale, load(head + half + i, HALF_STRIP) * scale
+        cos, sin = load(angles + i, HALF_STRIP), load(angles + half + i, HALF_STRIP)
+        store(out + i, low * cos - high * sin)
+        store(out + half + i, high * cos + low * sin)
+
+
+@jit
+def rotate_and_cache(
+    first: int,
+    last: int,
+    worker: int,
+    token_count: Longs,
+    step: Longs,
+    q: Floats,
+    k: Floats,
+    v: Floats,
+    stride: int,
+    group: int,
+    dim: int,
+    q_gains: Floats,
+    k_gains: Floats,
+    eps: float,
+    rope: Floats,
+    layer_offset: int,
+    segment_stride: int,
+    queries: Floats,
+) -> None:
+    """QK-norm, RoPE and the cache write. A unit is a KV head and a token."""
+    query_scale = LOG2_E / math.sqrt(dim)  # so that softmax can use powers of two
+    for unit in range(first, last):
+        head, token = unit // token_count[0], unit % token_count[0]
+        position = step[token * TOKEN_FIELDS + TOKEN_POSITION]
+        angles = rope + position * dim  # cosines, then sines
+        for member in range(group):
+            query = q + token * stride + (head * group + member) * dim
+            _norm_and_rotate(query, dim, q_gains, eps, angles, query_scale, queries + (unit * group + member) * dim)
+        key, value = k + token * stride + head * dim, v + token * stride + head * dim
+        _norm_and_rotate(key, dim, k_gains, eps, angles, 1.0, key)
+
+        cache = cast(step[token * TOKEN_FIELDS + TOKEN_CACHE], "f16")
+        keys = cache + position // SEGMENT * segment_stride + layer_offset + head * 2 * SEGMENT * dim
+        place, plane = position % SEGMENT, dim * PLANE_SEGMENT
+        for i in range(0, dim, STRIP):
+            scatter(
+                keys + (place // STRIP * dim + i) * PLANE_STRIP + place % STRIP,
+                load(key + i, STRIP),
+                PLANES,
+                plane,
+                STRIP,
+            )
+            values = keys + dim * SEGMENT + place % PLANES * plane + i * PLANE_SEGMENT
+            store(values + place // PLANES * STRIP, load(value + i, STRIP))
+
+
+def _strip_product(width: int) -> Callable[..., None]:
+    @jit
+    def tile(
+        rows: int,
+        x: Floats,
+        x_stride: int,
+        strip: Halves,
+        ahead: int,
+        plane: int,
+        length: int,
+        out: Floats,
+        out_stride: int,
+    ) -> None:
+        """out [rows, STRIP] = x [rows, length] @ strip [length, STRIP], with `length` rounded up to whole planes."""
+        for column in range(0, STRIP, width):
+            sums = full(0.0, width, rows)
+            for i in range(0, length, PLANES):
+                sums = _add_planes(sums, x + i, x_stride, strip + i * PLANE_STRIP + column, ahead, plane)
+            store(out + column, sums, out_stride)
+
+    return tile
+
+
+@staged
+def _add_planes(sums: Tile, x: Floats, x_stride: int, strip: Halves, ahead: int, plane: int) -> Tile:
+    for index in range(PLANES):
+        row = strip + times(index, plane)
+        prefetch(row + ahead)
+        sums = fma(load(x + index, 1, len(sums.rows), x_stride), load(row, sums.width), sums)
+    return sums
+
+
+# A short tile takes the strip's whole width. A tall one has registers for part of it at a time.
+_short_tile, _tall_tile = _strip_product(STRIP), _strip_product(min(STRIP, ISA.float_width))
+_tiles = any_height([_short_tile] * 2 + [_tall_tile] * (ROWS - 2))
+
+
+@jit
+def _softmax(scores: Floats, visible: int, length: int, summary: Floats) -> None:
+    """Turn the first `visible` scores into weights and zero the rest. `summary` gets their peak and total."""
+    peaks = full(NO_SCORE, STRIP)
+    for i in range(0, length, STRIP):
+        if visible - i < STRIP:
+            store(scores + i, keep_first(load(scores + i, STRIP), visible - i, -math.inf))
+        peaks = maximum(peaks, load(scores + i, STRIP))
+    peak, totals = row_maxima(peaks), full(0.0, STRIP)
+    for i in range(0, length, STRIP):
+        weights = exp2(load(scores + i, STRIP) - peak)
+        store(scores + i, weights)
+        totals = totals + weights
+    store(summary, peak)
+    store(summary + 1, row_sums(totals))
+
+
+@jit
+def _clear(state: Floats, dim: int) -> None:
+    for i in range(0, dim, STRIP):
+        store(state + i, full(0.0, STRIP))
+    store(state + dim, full(NO_SCORE, 1))
+    store(state + dim + 1, full(0.0, 1))
+
+
+@jit
+def _absorb(state: Floats, other: Floats, dim: int) -> None:
+    """Add later keys to a running softmax. Where either side is clear, the result is exactly the other."""
+    peak, other_peak = load(state + dim, 1), load(other + dim, 1)
+    new_peak = maximum(peak, other_peak)
+    keep, take = exp2(peak - new_peak), exp2(other_peak - new_peak)
+    for i in range(0, dim, STRIP):
+        store(state + i, fma(load(other + i, STRIP), take, load(state + i, STRIP) * keep))
+    store(state + dim, new_peak)
+    store(state + dim + 1, fma(load(other + dim + 1, 1), take, load(state + dim + 1, 1) * keep))
+
+
+@jit
+def _attend_segment(
+    queries: Floats,
+    tokens: int,
+    group: int,
+    dim: int,
+    keys: Halves,
+    next_keys: int,
+    visible: int,
+    scratch: Floats,
+    states: Floats,
+) -> None:
+    """Absorb one segment. The first token sees `visible` of its keys, and each later token one more.
+
+    While it reads the keys it prefetches the values, and then the keys that lie `next_keys` further on.
+    """
+    rows, state_size = tokens * group, dim + STATE_EXTRA
+    length, plane = min(visible + tokens - 1, SEGMENT), dim * PLANE_SEGMENT
+    scores, partial = scratch, scratch + rows * SCORE_STRIDE
+    for i in range(0, length, STRIP):
+        for row in range(0, rows, ROWS):
+            _tiles(
+                rows - row,
+                queries + row * dim,
+                dim,
+                keys + i * dim // PLANES,
+                dim * SEGMENT,
+                plane,
+                dim,
+                scores + row * SCORE_STRIDE + i,
+                SCORE_STRIDE,
+            )
+    for token in range(tokens):
+        for row in range(token * group, (token + 1) * group):
+            _softmax(scores + row * SCORE_STRIDE, visible + token, length, partial + row * state_size + dim)
+    for i in range(0, dim, STRIP):
+        values = keys + dim * SEGMENT + i * PLANE_SEGMENT
+        for row in range(0, rows, ROWS):
+            _tiles(
+                rows - row,
+                scores + row * SCORE_STRIDE,
+                SCORE_STRIDE,
+                values,
+                next_keys - dim * SEGMENT,
+                plane,
+                length,
+                partial + row * state_size + i,
+                state_size,
+            )
+    for row in range(rows):
+        _absorb(states + row * state_size, partial + row * state_size, dim)
+
+
+@jit
+def attend(
+    first: int,
+    last: int,
+    worker: int,
+    token_count: Longs,
+    step: Longs,
+    run_count: Longs,
+    run_starts: Longs,
+    part_count: Longs,
+    queries: Floats,
+    kv_heads: int,
+    group: int,
+    dim: int,
+    layer_offset: int,
+    segment_stride: int,
+    scratch: Floats,
+    scratch_stride: int,
+    states: Floats,
+) -> None:
+    """A unit is a KV head, a run of consecutive tokens, and a part: all of their keys, or one segment."""
+    runs, parts, state_size = run_count[0], part_count[0], dim + STATE_EXTRA
+    for unit in range(first, last):
+        head, run, part = unit // (runs * parts), unit // parts % runs, unit % parts
+        token, tokens = run_starts[run], run_starts[run + 1] - run_starts[run]
+        position = step[token * TOKEN_FIELDS + TOKEN_POSITION]
+        cache = cast(step[token * TOKEN_FIELDS + TOKEN_CACHE], "f16") + layer_offset + head * 2 * SEGMENT * dim
+        own_queries = queries + (head * token_count[0] + token) * group * dim
+        own_states = states + ((part * kv_heads + head) * token_count[0] + token) * group * state_size
+        for row in range(tokens * group):
+            _clear(own_states + row * state_size, dim)
+        segments = (position + tokens - 1) // SEGMENT + 1
+        for segment in range(part, segments if parts == 1 else min(part + 1, segments)):
+            _attend_segment(
+                own_queries,
+                tokens,
+                group,
+                dim,
+                cache + segment * segment_stride,
+                segment_stride if segment + 1 < segments else (2 * SEGMENT * dim - segment * segment_stride),
+                position + 1 - segment * SEGMENT,
+                scratch + worker * scratch_stride,
+                own_states,
+            )
+
+
+@jit
+def merge_heads(
+    first: int,
+    last: int,
+    worker: int,
+    token_count: Longs,
+    part_count: Longs,
+    states: Floats,
+    kv_heads: int,
+    group: int,
+    dim: int,
+    out: Floats,
+    out_stride: int,
+    smoothing: Floats,
+    codes: Words,
+) -> None:
+    """Join the parts in order, finish the softmax and quantise. A unit is a token."""
+    state_size = dim + STATE_EXTRA
+    part_size = kv_heads * token_count[0] * group * state_size
+    for token in range(first, last):
+        row = out + token * out_stride
+        for head in range(kv_heads * group):
+            state = states + ((head // group * token_count[0] + token) * group + head % group) * state_size
+            for part in range(1, part_count[0]):
+                _absorb(state, state + part * part_size, dim)
+            scale = full(1.0, 1) / load(state + dim + 1, 1)
+            for i in range(0, dim, STRIP):
+                store(row + head * dim + i, load(state + i, STRIP) * scale)
+        quantize_row(row, kv_heads * group * dim, smoothing, codes, token)

@@ -1,0 +1,23 @@
+"""The layout of the tables and buffers that Python fills and the kernels read."""
+
+# Attention takes keys a segment at a time, at fixed positions, so its sums never depend on how a prompt was chunked.
+SEGMENT = 128
+STRIP = 32  # columns of keys or values that lie together in the cache
+QUERY_ROWS = 48  # (token, head) pairs that share one pass over a KV head
+STATE_EXTRA = 16  # after a row's weighted values: its peak score, its total weight, padding
+
+DENSE_ROWS = 32  # rows of an unpacked matrix in one unit of work
+LARGEST_RECORD = 25  # 32-bit words that one token's group of int8 activations can take
+PROBE_FLOATS = 1 << 18  # one unit of the bandwidth probe
+
+# A token of the step.
+TOKEN_ID, TOKEN_POSITION, TOKEN_CACHE = range(TOKEN_FIELDS := 3)
+
+# A call in a program. CALL_UNITS is the address of a count, so that one record serves steps of every size.
+CALL_KERNEL, CALL_UNITS, CALL_ARGUMENTS = range(3)
+CALL_FIELDS = 24
+
+# The team's shared state. The counters that threads fight over have a cache line each.
+TEAM_CLAIMED, TEAM_FINISHED, TEAM_OPENED = 0, 16, 32
+TEAM_CALL, TEAM_CALL_START, TEAM_END, TEAM_RUNNING, TEAM_THREADS, TEAM_YIELD = range(33, 39)
+TEAM_FIELDS = 48

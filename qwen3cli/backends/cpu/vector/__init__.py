@@ -1,0 +1,1 @@
+"""The thin vector layer under the kernels. Nothing outside it names an instruction."""

@@ -1,0 +1,87 @@
+"""The reference backend: the model's own torch operations, on any device, over a static cache."""
+
+import platform
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qwen3cli.backends.base import BANDWIDTH_BYTES, USABLE_MEMORY, Backend, Logits, best_bandwidth
+from qwen3cli.model.cache import KVCache, Span, output_rows
+from qwen3cli.model.config import Qwen3Config
+from qwen3cli.model.decoder import LanguageModel
+from qwen3cli.model.operations import Operations
+from qwen3cli.model.rope import rope_table
+
+
+class TorchCache(KVCache):
+    def __init__(self, config: Qwen3Config, capacity: int, like: Tensor) -> None:
+        super().__init__(capacity)
+        # [layer, keys or values, head, position, dim]; on the CPU, pages that are never written cost nothing
+        self.data = like.new_empty(config.num_hidden_layers, 2, config.num_key_value_heads, capacity, config.head_dim)
+
+    def _copy(self, source: KVCache, start: int, end: int) -> None:
+        assert isinstance(source, TorchCache)
+        self.data[..., start:end, :] = source.data[..., start:end, :]
+
+
+class CachedOperations(Operations):
+    """The spans of a step lie end to end in a batch of one. Each attends to its own cache."""
+
+    def __init__(self, config: Qwen3Config, spans: Sequence[Span], device: torch.device) -> None:
+        positions = [torch.arange(span.start, span.end, device=device) for span in spans]
+        super().__init__(config, rope_table(config, torch.cat(positions)[None]))
+        self._spans = spans
+        # By position: SDPA's is_causal would hide the history from a second chunk.
+        self._masks = [
+            torch.arange(span.end, device=device) <= own[:, None] if len(own) > 1 else None
+            for span, own in zip(spans, positions, strict=True)
+        ]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        attended, first = [], 0
+        for span, mask in zip(self._spans, self._masks, strict=True):
+            assert isinstance(span.cache, TorchCache)
+            own = slice(first, first := first + len(span.tokens))
+            keys, values = span.cache.data[layer, :, None, :, : span.end]
+            keys[:, :, span.start :], values[:, :, span.start :] = k[:, :, own], v[:, :, own]
+            attended.append(F.scaled_dot_product_attention(q[:, :, own], keys, values, mask, enable_gqa=True))
+        return torch.cat(attended, dim=2)
+
+    def select_outputs(self, x: Tensor) -> Tensor:
+        return x[:, output_rows(self._spans)]
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+
+    def __init__(self, model: LanguageModel) -> None:
+        super().__init__(model.config)
+        self._model, self._head = model, model.lm_head.weight
+        self.device, self.dtype = str(self._head.device), str(self._head.dtype).removeprefix("torch.")
+        self.hardware = torch.cuda.get_device_name(self.device) if self._head.is_cuda else platform.machine()
+        self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        self.streamed_bytes = sum(parameter.nbytes for parameter in model.model.layers.parameters()) + self._head.nbytes
+        self.cache_bytes_per_token = model.config.cache_values_per_token * self._head.itemsize
+
+    def new_cache(self, capacity: int) -> KVCache:
+        return TorchCache(self.config, capacity, self._head.detach())
+
+    def spare_bytes(self) -> int:
+        if self._head.is_cuda:
+            return int(torch.cuda.mem_get_info(self._head.device)[0] * USABLE_MEMORY)
+        return super().spare_bytes()
+
+    def measure_bandwidth(self) -> float:
+        memory = torch.ones(BANDWIDTH_BYTES // 4, device=self.device)
+        return best_bandwidth(lambda: memory.sum().item())
+
+    @torch.no_grad()
+    def _run(self, spans: Sequence[Span]) -> None:
+        tokens = torch.tensor([[token for span in spans for token in span.tokens]], device=self._head.device)
+        hidden = self._model.hidden_states(tokens, CachedOperations(self.config, spans, self._head.device))
+        self._logits = self._model.lm_head(hidden[0]).float().cpu().numpy()
+
+    def logits(self) -> Logits:
+        return self._logits

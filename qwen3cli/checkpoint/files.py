@@ -1,0 +1,43 @@
+"""The files of a checkpoint folder. Nothing in one is ever run or unpickled."""
+
+import json
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from qwen3cli.errors import Qwen3Error
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+WEIGHTS = "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
+SMALL_FILES = [CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, WEIGHT_INDEX]
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise Qwen3Error(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise Qwen3Error(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise Qwen3Error(f"{path} must hold a JSON object.")
+    return content
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of the files that hold the weights, whether or not they are there."""
+    if (folder / WEIGHTS).exists() or not (folder / WEIGHT_INDEX).exists():
+        return [WEIGHTS]
+    weight_map = read_json(folder / WEIGHT_INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise Qwen3Error(f"{folder / WEIGHT_INDEX} has no weight_map.")
+    for name in weight_map.values():
+        if not isinstance(name, str) or PureWindowsPath(name).name != name or not name.endswith(".safetensors"):
+            raise Qwen3Error(f"{folder / WEIGHT_INDEX} names {name!r}, which is no safetensors file in that folder.")
+    return sorted(set(weight_map.values()))

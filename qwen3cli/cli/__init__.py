@@ -1,0 +1,1 @@
+"""The commands. Nothing here imports torch until a command runs."""

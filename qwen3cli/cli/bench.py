@@ -1,0 +1,131 @@
+"""`qwen3 bench`"""
+
+import json
+import platform
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from qwen3cli import __version__
+from qwen3cli.checkpoint.catalog import chosen_name
+from qwen3cli.cli.options import ModelOptions
+from qwen3cli.errors import UsageError
+
+if TYPE_CHECKING:
+    from qwen3cli.engine.engine import Engine
+    from qwen3cli.engine.loop import Loop
+
+
+def bench(
+    model: ModelOptions,
+    file: Annotated[
+        Path | None,
+        typer.Argument(help="The text for --quality. Default: built-in prose and code.", show_default=False),
+    ] = None,
+    prompt_tokens: Annotated[
+        str | None, typer.Option("-p", "--prompt-tokens", help="Prompt lengths, with commas; 0 skips. Default: 512.")
+    ] = None,
+    new_tokens: Annotated[
+        str | None, typer.Option("-n", "--new-tokens", help="Reply lengths, with commas; 0 skips. Default: 128.")
+    ] = None,
+    depths: Annotated[str, typer.Option("-d", "--depth", help="Tokens already in the cache, with commas.")] = "0",
+    repetitions: Annotated[int, typer.Option("-r", "--repetitions", min=1, help="Runs of each test.")] = 5,
+    quality: Annotated[bool, typer.Option("--quality", help="Compare predictions with the float32 reference.")] = False,
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="Time the model's shape without downloading it.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")] = False,
+) -> None:
+    """Measure prefill (pp) and decode (tg) speed as llama-bench does, or quality."""
+    lengths = {
+        "pp": _numbers("-p", prompt_tokens or ("0" if quality else "512")),
+        "tg": _numbers("-n", new_tokens or ("0" if quality else "128")),
+    }
+    cases = [
+        (kind, tokens, depth)
+        for depth in _numbers("-d", depths)
+        for kind in lengths
+        for tokens in lengths[kind]
+        if tokens
+    ]
+    if file and not quality:
+        raise UsageError("A file is read only by --quality.")
+    if quality and random_weights:
+        raise UsageError("--quality needs trained weights, so it cannot go with --random-weights.")
+    if not cases and not quality:
+        raise UsageError("-p 0 and -n 0 leave nothing to measure.")
+
+    from qwen3cli import machine
+    from qwen3cli.cli.bench_tables import print_report
+    from qwen3cli.engine.benchmark import SpeedTest, measure_speed
+    from qwen3cli.engine.loading import load_random_weights
+    from qwen3cli.terminal.output import show_progress
+
+    text = _quality_text(file) if quality else None
+    started = time.perf_counter()
+    engine = None if random_weights else model.load()
+    loop = engine.loop if engine else load_random_weights(**model.keywords())
+    report = _describe(loop, model, repetitions, random_weights)
+    report.update(load_s=time.perf_counter() - started, results=[])
+    for test in (SpeedTest(*case) for case in cases):
+        with show_progress(f"Timing {test.name} at depth {test.depth}", None):
+            report["results"].append(measure_speed(loop, test, repetitions))
+    report["peak_memory_gb"] = machine.peak_memory_bytes() / 1e9
+    report["machine"]["bandwidth_gb_s"] = loop.backend.measure_bandwidth() / 1e9
+    if engine and text is not None:
+        with show_progress("Comparing with the float32 reference", None):
+            report["quality"] = _quality(engine, model, text)
+    print(json.dumps(report)) if as_json else print_report(report)
+
+
+def _numbers(flag: str, text: str) -> list[int]:
+    if not all(word.strip().isdecimal() for word in text.split(",")):
+        raise UsageError(f"{flag} takes whole numbers separated by commas, not {text!r}.")
+    return [int(word) for word in text.split(",")]
+
+
+def _describe(loop: "Loop", model: ModelOptions, repetitions: int, random_weights: bool) -> dict[str, Any]:
+    import torch
+
+    from qwen3cli import machine
+
+    backend = loop.backend
+    return {
+        "machine": {
+            "processor": backend.hardware,
+            "system": platform.platform(),
+            "memory_gb": machine.memory_bytes() / 1e9,
+            "qwen3cli": __version__,
+            "torch": torch.__version__,
+        },
+        "settings": {
+            "model": chosen_name(model.model),
+            "random_weights": random_weights,
+            "device": backend.device,
+            "backend": backend.name,
+            "dtype": backend.dtype,
+            "threads": model.threads or machine.default_threads(),
+            "context": loop.context,
+            "repetitions": repetitions,
+        },
+        "self_check": backend.self_check,
+    }
+
+
+def _quality_text(file: Path | None) -> str:
+    from qwen3cli.engine.benchmark import quality_text
+
+    return file.read_text(encoding="utf-8-sig") if file else quality_text()
+
+
+def _quality(engine: "Engine", model: ModelOptions, text: str) -> dict[str, float]:
+    from qwen3cli.engine.benchmark import measure_quality
+
+    tokens = engine.prompter.raw(text).ids
+    if len(tokens) < 2:
+        raise UsageError("--quality needs a text of at least two tokens.")
+    reference = replace(model, backend="reference", dtype="float32", context=2).load()
+    return measure_quality(engine.backend, reference.backend, tokens)

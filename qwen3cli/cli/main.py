@@ -1,0 +1,41 @@
+"""The `qwen3` entry point."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from qwen3cli import __version__
+from qwen3cli.cli.bench import bench
+from qwen3cli.cli.chat import chat
+from qwen3cli.cli.command import command
+from qwen3cli.cli.generate import generate
+
+app = typer.Typer(
+    no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+for function in (generate, chat, bench):
+    app.command()(command(function))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"qwen3 {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Run Qwen3 from the terminal, fast."""
+
+
+def main() -> None:
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)  # whatever the locale
+    app(prog_name="qwen3")

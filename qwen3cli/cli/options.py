@@ -1,0 +1,98 @@
+"""The options that several commands take."""
+
+import logging
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from qwen3cli.checkpoint.catalog import DEFAULT_MODEL, KNOWN_MODELS
+from qwen3cli.engine.settings import Settings
+
+if TYPE_CHECKING:
+    from qwen3cli.engine.engine import Engine
+
+
+def _option(panel: str, text: str, *flags: str, **more: Any) -> Any:
+    return typer.Option(*flags, help=text, rich_help_panel=panel, show_default=False, **more)
+
+
+def complete_model(incomplete: str) -> list[str]:
+    return [model.short_name for model in KNOWN_MODELS if model.short_name.startswith(incomplete.lower())]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Annotated[
+        str | None,
+        _option(
+            "Model",
+            f"Hub id, folder, or short name such as 8b. Default: QWEN3_MODEL, or {DEFAULT_MODEL}.",
+            "-m",
+            "--model",
+            autocompletion=complete_model,
+        ),
+    ] = None
+    revision: Annotated[str | None, _option("Model", "Branch, tag or commit on the Hub.")] = None
+    offline: Annotated[bool, _option("Model", "Never use the network.", "--offline")] = False
+    device: Annotated[str, _option("Model", "auto, cpu, cuda, cuda:N or mps.")] = "auto"
+    dtype: Annotated[
+        str, _option("Model", "auto, float32, bfloat16, float16, int8 or int4. auto is int8 on the CPU.")
+    ] = "auto"
+    backend: Annotated[str, _option("Model", "auto, reference or numba.")] = "auto"
+    threads: Annotated[int | None, _option("Model", "Default: the physical cores that this process may use.")] = None
+    context: Annotated[
+        int | None, _option("Model", "Cache length in tokens. Default: the model's own, or what fits.")
+    ] = None
+
+    def keywords(self) -> dict[str, Any]:
+        """For the functions that load, with their progress and notices sent to standard error."""
+        from qwen3cli.terminal.output import notice, show_progress
+
+        class Notices(logging.Handler):
+            def emit(self, record: logging.LogRecord) -> None:
+                notice(record.getMessage(), "yellow")
+
+        logging.getLogger("qwen3cli").handlers = [Notices()]
+        return asdict(self) | {"progress": show_progress}
+
+    def load(self) -> "Engine":
+        from qwen3cli.engine.loading import load
+
+        return load(**self.keywords())
+
+
+@dataclass(frozen=True)
+class ReplyOptions:
+    system: Annotated[str | None, _option("Reply", "The system prompt.", "-s", "--system")] = None
+    max_tokens: Annotated[
+        int | None, _option("Reply", "Default: until the reply ends.", "-n", "--max-tokens", "--max-new-tokens")
+    ] = None
+    stop: Annotated[list[str] | None, _option("Reply", "End the answer at this text. Repeatable.")] = None
+    think: Annotated[
+        bool | None, _option("Reply", "Reason before answering. Default: as the model does.", "--think/--no-think")
+    ] = None
+    temperature: Annotated[float | None, _option("Sampling", "0 is greedy.", "--temperature", "--temp")] = None
+    top_k: Annotated[int | None, _option("Sampling", "Keep this many of the likeliest tokens; 0 keeps all.")] = None
+    top_p: Annotated[float | None, _option("Sampling", "Keep the likeliest tokens up to this total probability.")] = (
+        None
+    )
+    min_p: Annotated[
+        float | None, _option("Sampling", "Drop tokens below this share of the best one's probability.")
+    ] = None
+    presence_penalty: Annotated[
+        float | None, _option("Sampling", "Taken from the logits of tokens already generated.")
+    ] = None
+    repetition_penalty: Annotated[
+        float | None, _option("Sampling", "Divides the logits of tokens in the prompt or reply.")
+    ] = None
+    seed: Annotated[int | None, _option("Sampling", "Makes the reply repeatable. Default: random.")] = None
+
+    def settings(self, **more: Any) -> dict[str, Any]:
+        """Checked now, before a model is loaded."""
+        return asdict(Settings(**asdict(self), **more))
+
+
+@dataclass(frozen=True)
+class DisplayOptions:
+    stats: Annotated[bool, _option("Reply", "Report token counts and speeds on standard error.", "--stats")] = False

@@ -1,0 +1,113 @@
+"""From a model's name to an engine."""
+
+import os
+import random
+import time
+
+from qwen3cli import machine
+from qwen3cli.backends.base import Backend
+from qwen3cli.backends.choice import choose_placement, load_backend
+from qwen3cli.backends.source import ModelSource
+from qwen3cli.checkpoint.checkpoint import Checkpoint
+from qwen3cli.checkpoint.random_weights import find_shape, random_model
+from qwen3cli.engine.engine import Engine
+from qwen3cli.engine.loop import Loop
+from qwen3cli.engine.settings import checkpoint_sampling
+from qwen3cli.errors import Qwen3Error, UsageError
+from qwen3cli.progress import Progress, no_progress
+from qwen3cli.quant.calibration import Samples
+from qwen3cli.quant.samples import CALIBRATION_CHAT, CHECK_CHAT
+from qwen3cli.storage import fingerprint
+from qwen3cli.text.prompts import Prompter
+
+MOST_THREADS = 1024
+SAMPLE_TOKENS = 640
+RANDOM_SAMPLE_TOKENS = 32
+SHORTEST_DEFAULT_CONTEXT = 2048
+
+
+def load(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
+    offline: bool = False,
+    device: str = "auto",
+    dtype: str = "auto",
+    backend: str = "auto",
+    threads: int | None = None,
+    context: int | None = None,
+    progress: Progress = no_progress,
+) -> Engine:
+    """Download and prepare a model if that is still to do, and load it. The keywords mirror the flags."""
+    started = time.perf_counter()
+    threads = choose_threads(threads)
+    checkpoint = Checkpoint(model, revision, offline)
+    check_context(context, checkpoint.config.max_position_embeddings)
+    placement = choose_placement(checkpoint.config, device, backend, dtype)
+    prompter = Prompter(checkpoint.folder, checkpoint.end_tokens)
+    if prompter.tokenizer.size > checkpoint.config.vocab_size:
+        raise Qwen3Error(
+            f"The tokenizer has {prompter.tokenizer.size} tokens, but the model only {checkpoint.config.vocab_size}. "
+            "They do not belong together."
+        )
+    try:
+        sampling = checkpoint_sampling(checkpoint.generation_config)
+    except UsageError as error:
+        raise Qwen3Error(f"The generation_config.json of {checkpoint.name} has a bad value: {error}") from error
+
+    def samples() -> Samples:
+        longest = min(SAMPLE_TOKENS, checkpoint.config.max_position_embeddings)
+        return Samples(*(prompter.chat(chat).ids[:longest] for chat in (CALIBRATION_CHAT, CHECK_CHAT)))
+
+    source = ModelSource(checkpoint.load_model(progress), checkpoint.name, checkpoint.version(), samples)
+    loaded = load_backend(source, placement, threads, progress)
+    loop = Loop(loaded, fitting_context(loaded, context))
+    return Engine(checkpoint.name, loop, prompter, sampling, time.perf_counter() - started)
+
+
+def load_random_weights(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
+    offline: bool = False,
+    device: str = "auto",
+    dtype: str = "auto",
+    backend: str = "auto",
+    threads: int | None = None,
+    context: int | None = None,
+    progress: Progress = no_progress,
+) -> Loop:
+    """A model's shape alone. With no tokenizer, it serves only to measure speed."""
+    threads, config = choose_threads(threads), find_shape(model, revision, offline)
+    check_context(context, config.max_position_embeddings)
+    placement = choose_placement(config, device, backend, dtype)
+
+    def samples() -> Samples:
+        return Samples(
+            *(random.Random(seed).choices(range(config.vocab_size), k=RANDOM_SAMPLE_TOKENS) for seed in (0, 1))
+        )
+
+    source = ModelSource(random_model(config), f"random-weights-{fingerprint(config)}", "", samples)
+    loaded = load_backend(source, placement, threads, progress)
+    return Loop(loaded, fitting_context(loaded, context))
+
+
+def choose_threads(threads: int | None) -> int:
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
+        raise UsageError(f"--threads must be from 1 to {MOST_THREADS}, not {threads!r}.")
+    return threads or machine.default_threads()
+
+
+def check_context(context: int | None, limit: int) -> None:
+    if context is not None and not (isinstance(context, int) and 2 <= context <= limit):
+        raise UsageError(f"--context must be from 2 to {limit} for this model, not {context!r}.")
+
+
+def fitting_context(backend: Backend, wanted: int | None) -> int:
+    """What was asked for, or else the model's own context, or as much of it as fits."""
+    fits = max(backend.spare_bytes() // backend.cache_bytes_per_token, SHORTEST_DEFAULT_CONTEXT)
+    if wanted and wanted > fits:
+        raise Qwen3Error(
+            f"A context of {wanted} tokens needs {wanted * backend.cache_bytes_per_token / 1e9:.1f} GB. --context {fits} would fit."
+        )
+    return wanted or min(backend.config.max_position_embeddings, fits)

@@ -1,0 +1,98 @@
+"""Choosing the next token.
+
+The noise for a token comes from (seed, position, token id) alone, and the winner of logit plus Gumbel noise is an
+exact draw. So a seed gives the same text however the tokens were grouped into steps.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qwen3cli.backends.base import Backend, Logits, TokenIds
+from qwen3cli.backends.shortlist import SHORTLIST, WIDEST_TOP_K, shortlist
+from qwen3cli.engine.settings import Sampling
+from qwen3cli.errors import Qwen3Error
+
+WORD = 2**64 - 1
+GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64
+NOISE_RANGE = 27.0  # the widest gap between two draws of the noise
+
+
+def gumbel_noise(seed: int, position: int, ids: TokenIds) -> NDArray[np.float64]:
+    state = ids.view(np.uint64) * np.uint64(GOLDEN) + np.uint64(_mix(_mix(seed) + position * GOLDEN))
+    state = (state ^ state >> 30) * np.uint64(MIX_1)
+    state = (state ^ state >> 27) * np.uint64(MIX_2)
+    return -np.log(-np.log(((state >> 32) + 0.5) * 2.0**-32))
+
+
+def _mix(state: int) -> int:
+    state = (state + GOLDEN) & WORD
+    state = (state ^ state >> 30) * MIX_1 & WORD
+    state = (state ^ state >> 27) * MIX_2 & WORD
+    return state ^ state >> 31
+
+
+class Sampler:
+    """Penalties, then temperature, top-k, top-p and min-p, in transformers' order."""
+
+    def __init__(self, sampling: Sampling, seed: int, prompt: Sequence[int], vocabulary: int) -> None:
+        self.sampling, self.seed = sampling, seed
+        self._vocabulary = vocabulary  # rows past it are padding
+        self._top_k = sampling.top_k if sampling.temperature else 1
+        self._penalizes = sampling.presence_penalty != 0 or sampling.repetition_penalty != 1
+        if self._penalizes:
+            self._seen, self._generated = np.zeros((2, vocabulary), bool)
+            self._seen[[token for token in prompt if token < vocabulary]] = True
+
+    def note(self, token: int) -> None:
+        """`token` is now part of the reply."""
+        if self._penalizes:
+            self._seen[token] = self._generated[token] = True
+
+    def candidates(self, backend: Backend, row: int) -> tuple[TokenIds, Logits]:
+        """Ids, in order, that include every token that could be chosen, and their penalised logits."""
+        is_narrow = 0 < self._top_k <= WIDEST_TOP_K
+        scores = (backend.estimates() if is_narrow else backend.logits())[row, : self._vocabulary]
+        if self._penalizes:
+            scores, seen = scores.copy(), self._seen.nonzero()[0]
+            scores[seen] = self._penalize(seen, scores[seen])
+        ids = shortlist(scores) if 0 < self._top_k <= SHORTLIST else np.arange(len(scores))
+        logits = self._penalize(ids, backend.refine(row, ids)) if is_narrow else scores[ids]
+        if not math.isfinite(logits.max()):
+            raise Qwen3Error(
+                "The model gave logits that are not finite. Its weights may be damaged, or overflow: try --dtype float32."
+            )
+        return ids, logits
+
+    def _penalize(self, ids: TokenIds, logits: Logits) -> Logits:
+        if not self._penalizes:
+            return logits
+        repetition = np.where(self._seen[ids], np.float32(self.sampling.repetition_penalty), np.float32(1))
+        presence = self._generated[ids] * np.float32(self.sampling.presence_penalty)
+        return np.where(logits > 0, logits / repetition, logits * repetition) - presence
+
+    def choose(self, ids: TokenIds, logits: Logits, position: int) -> int:
+        if self._top_k == 1:
+            return int(ids[logits.argmax()])
+        ids, scores = self._truncate(ids, logits)
+        return int(ids[(scores + gumbel_noise(self.seed, position, ids)).argmax()])
+
+    def _truncate(self, ids: TokenIds, logits: Logits) -> tuple[TokenIds, NDArray[np.float64]]:
+        """What survives top-k, top-p and min-p, with log-probabilities relative to the best."""
+        top_k, top_p, min_p = self._top_k, self.sampling.top_p, self.sampling.min_p
+        if 0 < top_k < len(ids):
+            kept = logits >= np.partition(logits, -top_k)[-top_k]
+            ids, logits = ids[kept], logits[kept]
+        scores = (logits - logits.max()).astype(np.float64) / max(self.sampling.temperature, 1e-200)
+        if top_p < 1:
+            weights = np.exp(scores)
+            total = weights.sum()
+            # Tokens below this weigh less than 1 - top_p together, so they need no sorting.
+            likely = (weights >= (1 - top_p) * total / len(weights)).nonzero()[0]
+            order = likely[(-scores[likely]).argsort(kind="stable")]
+            order = order[: weights[order].cumsum().searchsorted(top_p * total) + 1]
+            ids, scores = ids[order], scores[order]
+        kept = scores >= (math.log(min_p) if min_p else -NOISE_RANGE)
+        return ids[kept], scores[kept]

@@ -1,0 +1,54 @@
+"""The operations that the forward pass is made of, in plain differentiable torch.
+
+They are cut where a backend can fuse them. A backend subclasses `Operations`; an instance serves one forward pass.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qwen3cli.model.config import Qwen3Config
+from qwen3cli.model.rope import apply_rope
+
+
+class Operations:
+    """Activations are [batch, tokens, channels]. Without a `mask`, each token sees itself and those before it."""
+
+    def __init__(self, config: Qwen3Config, rope: Tensor, mask: Tensor | None = None) -> None:
+        self.config = config
+        self.rope = rope  # [batch, tokens, head_dim]
+        self.mask = mask  # [batch, 1, tokens, tokens], true where a query may see a key
+
+    def embed(self, tokens: Tensor, embedding: nn.Embedding) -> Tensor:
+        return embedding(tokens)
+
+    def norm(self, x: Tensor, norm: nn.Module) -> Tensor:
+        return norm(x)
+
+    def project(self, x: Tensor, *linears: nn.Linear) -> list[Tensor]:
+        """Several products with one input."""
+        return [linear(x) for linear in linears]
+
+    def project_onto(self, residual: Tensor, x: Tensor, linear: nn.Linear) -> Tensor:
+        (update,) = self.project(x, linear)
+        return residual + update
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return F.silu(gate) * up
+
+    def attention(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, q_norm: nn.Module | None, k_norm: nn.Module | None
+    ) -> Tensor:
+        """Split into heads, norm and rotate queries and keys, attend, and join the heads again."""
+        q, k, v = (each.unflatten(-1, (-1, self.config.head_dim)) for each in (q, k, v))
+        if q_norm and k_norm:
+            q, k = q_norm(q), k_norm(k)
+        q, k = apply_rope(q, self.rope), apply_rope(k, self.rope)
+        return self.attend(layer, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2).flatten(2)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """softmax(q k' / sqrt(head_dim)) v on [batch, heads, tokens, head_dim]. Query heads share KV heads."""
+        return F.scaled_dot_product_attention(q, k, v, self.mask, is_causal=self.mask is None, enable_gqa=True)
+
+    def select_outputs(self, x: Tensor) -> Tensor:
+        """The tokens whose logits are wanted."""
+        return x

@@ -1,0 +1,64 @@
+"""The packed weights on disk: one file of bytes, written in a stream and mapped afterwards, and its index."""
+
+import json
+import mmap
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from qwen3cli.quant.layout import BLOCKS
+from qwen3cli.quant.rounding import PackedRows
+
+DATA, INDEX = "weights.bin", "index.json"
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    bits: int
+    planes: NDArray[np.uint8]  # [BLOCKS, bytes]
+    group_scales: NDArray[np.float16]
+    row_scales: NDArray[np.float32]  # rows are padded to whole panels
+    smoothing: NDArray[np.float32]  # what each input is multiplied by; padded to whole groups
+
+
+class PackedWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.index: dict[str, dict[str, object]] = {}
+
+    def add(self, name: str, bits: int, pieces: Iterable[PackedRows], smoothing: Tensor) -> None:
+        codes, group_scales, row_scales = zip(*pieces, strict=True)
+        planes = [piece[plane] for plane in range(BLOCKS) for piece in codes]
+        extents = [self._write(tensors) for tensors in (planes, group_scales, row_scales, [smoothing])]
+        self.index[name] = {"bits": bits, "extents": extents}
+
+    def _write(self, tensors: Iterable[Tensor]) -> tuple[int, int]:
+        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
+        start = self._file.tell()
+        for tensor in tensors:
+            self._file.write(tensor.numpy().data)
+        return start, self._file.tell()
+
+
+def map_packed(folder: Path) -> dict[str, PackedMatrix]:
+    """Each matrix under the name of the first linear layer that went into it."""
+    with (folder / DATA).open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with suppress(AttributeError, OSError):  # large pages, where the system has them, read a few percent faster
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    data = np.frombuffer(mapping, np.uint8)
+    matrices = {}
+    for name, entry in json.loads((folder / INDEX).read_bytes()).items():
+        planes, group_scales, *floats = (data[start:end] for start, end in entry["extents"])
+        row_scales, smoothing = (each.view(np.float32) for each in floats)
+        matrices[name] = PackedMatrix(
+            entry["bits"], planes.reshape(BLOCKS, -1), group_scales.view(np.float16), row_scales, smoothing
+        )
+    return matrices

@@ -1,0 +1,1 @@
+"""What the user sees and types. It knows nothing of models."""

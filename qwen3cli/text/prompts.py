@@ -1,0 +1,113 @@
+"""From messages to a prompt's token ids, in the way that this model expects."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from qwen3cli.checkpoint.files import TOKENIZER
+from qwen3cli.errors import UsageError
+from qwen3cli.text.template import Message, read_template
+from qwen3cli.text.tokenizer import Tokenizer, check_text
+
+THINK, END_THINK = "<think>", "</think>"
+ROLES = ("system", "user", "assistant", "tool")
+SOFT_SWITCH = re.compile(r"(?<![\w/])/(no_)?think(?![\w/])")
+OWN_REASONING = re.compile(f"{THINK}(.*?){END_THINK}(.*)", re.DOTALL)
+
+
+class Style(Enum):
+    BASE = "base"  # continues plain text
+    INSTRUCT = "instruct"  # never thinks
+    HYBRID = "hybrid"
+    THINKING = "thinking"  # always thinks
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    thinking: bool = False  # the model is expected to reason
+    starts_in_reasoning: bool = False  # the template has opened <think> itself
+    is_chat: bool = False
+
+
+class Prompter:
+    def __init__(self, folder: Path, end_tokens: set[int]) -> None:
+        self.tokenizer = Tokenizer(folder / TOKENIZER)
+        self._template, named_tokens = read_template(folder)
+        own_end = self.tokenizer.control_ids.get(named_tokens.get("eos_token", ""))
+        self.end_tokens = frozenset(end_tokens | ({own_end} if own_end is not None else set()))
+        self.style = self._find_style()
+
+    def _find_style(self) -> Style:
+        if self._template is None:
+            return Style.BASE
+        question = [{"role": "user", "content": "Hi"}]
+        on, off = (
+            self._template.render(question, add_generation_prompt=True, enable_thinking=each) for each in (True, False)
+        )
+        # Base models ship a template too, but they do not stop at the end of its turns.
+        exchange = self._template.render(
+            [*question, {"role": "assistant", "content": "Hello"}], add_generation_prompt=False
+        )
+        if self.end_tokens and self.end_tokens.isdisjoint(self.tokenizer.encode(exchange)):
+            return Style.BASE
+        if on != off:
+            return Style.HYBRID
+        return Style.THINKING if on.rstrip().endswith(THINK) else Style.INSTRUCT
+
+    def raw(self, text: str) -> Prompt:
+        """The text as it is, control tokens included."""
+        return Prompt(self.tokenizer.add_start(self.tokenizer.encode(check_text(text))))
+
+    def chat(
+        self, messages: Sequence[Message], think: bool | None = None, tools: Sequence[Any] | None = None
+    ) -> Prompt:
+        """No control token ever comes from a message."""
+        check_messages(messages)
+        if self._template is None or self.style is Style.BASE:
+            text = "\n\n".join(self.tokenizer.protect(message.get("content") or "") for message in messages)
+            return Prompt(self.tokenizer.add_start(self.tokenizer.encode(text)))
+        text = self._template.render(
+            [self._protect_message(message) for message in messages],
+            tools=self._protect(tools),
+            add_generation_prompt=True,
+            **({} if think is None else {"enable_thinking": think}),
+        )
+        opened = text.rstrip().endswith(THINK)
+        chooses_to = self.style is Style.HYBRID and think is not False and _soft_switch_is_on(messages)
+        return Prompt(self.tokenizer.encode(text), opened or chooses_to, opened, is_chat=True)
+
+    def _protect_message(self, message: Message) -> Message:
+        protected: dict[str, Any] = self._protect(message)
+        # An earlier reply may lead with its own reasoning, which the template must be able to find.
+        is_whole_reply = message["role"] == "assistant" and "reasoning_content" not in message
+        if is_whole_reply and (parts := OWN_REASONING.match(message.get("content") or "")):
+            protected["content"] = THINK + self._protect(parts[1]) + END_THINK + self._protect(parts[2])
+        return protected
+
+    def _protect(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.tokenizer.protect(value)
+        if isinstance(value, Mapping):
+            return {self._protect(key): self._protect(each) for key, each in value.items()}
+        return [self._protect(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def check_messages(messages: Sequence[Message]) -> None:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise UsageError("The messages must be a list with at least one message.")
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, Mapping) or message.get("role") not in ROLES:
+            raise UsageError(f"Message {number} needs a role, one of {', '.join(ROLES)}.")
+        content = message.get("content")
+        if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+            raise UsageError(f"Message {number} needs text as its content.")
+
+
+def _soft_switch_is_on(messages: Sequence[Message]) -> bool:
+    """The latest /think or /no_think in a user or system message wins."""
+    texts = (message.get("content") or "" for message in messages if message["role"] in ("system", "user"))
+    return [switch for text in texts for switch in SOFT_SWITCH.findall(text)][-1:] != ["no_"]
