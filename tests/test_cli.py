@@ -47,5 +47,5 @@ def test_exit_statuses(invoke):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, qwen3cli.cli.main; print([name for name in ('torch', 'numpy', 'huggingface_hub') if name in sys.modules])"
+    code = "import sys, qwen3cli.cli.main; print([*{'torch', 'numpy', 'huggingface_hub'} & set(sys.modules)])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"

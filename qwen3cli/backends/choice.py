@@ -37,7 +37,8 @@ def choose_placement(config: Qwen3Config, device: str, backend: str, dtype: str)
     obstacle = "it runs on the CPU only" if device != "cpu" else unsupported_shape(config)
     if obstacle and (backend == "numba" or dtype in PACKED_TYPES):
         raise Qwen3Error(
-            f"The numba backend, which int8 and int4 need, cannot run this model: {obstacle}. Use --dtype auto --backend auto."
+            f"The numba backend, which int8 and int4 need, cannot run this model: {obstacle}. "
+            "Use --dtype auto --backend auto."
         )
     if backend == "auto":
         # float32 asks for the right answer, and the kernels keep their cache in 16 bits.

@@ -81,8 +81,8 @@ class HubRepository:
         size, free = sum(self._sizes[name] for name in absent), shutil.disk_usage(self.folder).free
         if size > free:
             raise Qwen3Error(
-                f"{self.name} needs {size / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB is free in {constants.HF_HUB_CACHE}. "
-                "Free some space, set HF_HOME, or choose a smaller model."
+                f"{self.name} needs {size / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB is free in "
+                f"{constants.HF_HUB_CACHE}. Free some space, set HF_HOME, or choose a smaller model."
             )
         with self._explaining_errors(), progress(f"Downloading {self.name} ({size / 1e9:.1f} GB)", size) as advance:
             for name in absent:
@@ -111,11 +111,11 @@ class HubRepository:
         if isinstance(error, errors.HfHubHTTPError):
             status = error.response.status_code
             if status in (401, 403):
-                return f"The Hub refused access to {self.name} (HTTP {status}). Check HF_TOKEN, or set HF_ENDPOINT to a mirror."
+                return f"The Hub refused access to {self.name} (HTTP {status}). Check HF_TOKEN, or set HF_ENDPOINT."
             trouble = "is limiting requests" if status == 429 else "failed"
             return f"The Hub {trouble} (HTTP {status}) while fetching {self.name}. Try again later."
         if isinstance(error, httpx2.HTTPError):
-            return f"Cannot reach {constants.ENDPOINT} for {self.name} ({error}). Check the network, or set HF_ENDPOINT to a mirror."
+            return f"Cannot reach {constants.ENDPOINT} for {self.name} ({error}). Check the network and HF_ENDPOINT."
         return f"The download of {self.name} failed: {str(error).splitlines()[0]}"
 
 

@@ -39,7 +39,8 @@ def report_ending(reply: Reply, stats: bool) -> None:
     if stats:
         timings = reply.timings
         notice(
-            f"load {timings.load_s:.2f} s | prompt {len(reply.prompt_token_ids)} tokens ({reply.cached_tokens} cached), "
+            f"load {timings.load_s:.2f} s | "
+            f"prompt {len(reply.prompt_token_ids)} tokens ({reply.cached_tokens} cached), "
             f"{timings.prefill_tok_s:.0f} tok/s | first token {timings.first_token_s:.2f} s | "
             f"reply {len(reply.token_ids)} tokens, {timings.decode_tok_s:.1f} tok/s | seed {reply.seed}"
         )

@@ -41,6 +41,10 @@ class Stream(Iterator[Event]):
         self._delivered += 1
         return self.generation.events[self._delivered - 1]
 
+    def answer_now(self) -> None:
+        """End the reasoning at the next step. Any thread may call this."""
+        self.generation.wants_answer = True
+
     def close(self) -> None:
         self._steps.close()
 

@@ -28,6 +28,7 @@ class Generation:
         self.settings, self.sampler, self._parser = settings, sampler, parser
         self._end_tokens, self._context = () if settings.ignore_eos else end_tokens, context
         self.finish_reason: FinishReason | None = None
+        self.wants_answer = False
         self.events: list[Event] = []
         self.cached_tokens = self.prefilled_tokens = self.steps = 0
         self.started_at = self._first_token_at = self._last_token_at = time.perf_counter()

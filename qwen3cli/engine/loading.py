@@ -107,7 +107,6 @@ def fitting_context(backend: Backend, wanted: int | None) -> int:
     """What was asked for, or else the model's own context, or as much of it as fits."""
     fits = max(backend.spare_bytes() // backend.cache_bytes_per_token, SHORTEST_DEFAULT_CONTEXT)
     if wanted and wanted > fits:
-        raise Qwen3Error(
-            f"A context of {wanted} tokens needs {wanted * backend.cache_bytes_per_token / 1e9:.1f} GB. --context {fits} would fit."
-        )
+        needed = wanted * backend.cache_bytes_per_token
+        raise Qwen3Error(f"A context of {wanted} tokens needs {needed / 1e9:.1f} GB. --context {fits} would fit.")
     return wanted or min(backend.config.max_position_embeddings, fits)

@@ -61,9 +61,7 @@ class Sampler:
         ids = shortlist(scores) if 0 < self._top_k <= SHORTLIST else np.arange(len(scores))
         logits = self._penalize(ids, backend.refine(row, ids)) if is_narrow else scores[ids]
         if not math.isfinite(logits.max()):
-            raise Qwen3Error(
-                "The model gave logits that are not finite. Its weights may be damaged, or overflow: try --dtype float32."
-            )
+            raise Qwen3Error("The logits are not finite. The weights are damaged, or overflow: try --dtype float32.")
         return ids, logits
 
     def _penalize(self, ids: TokenIds, logits: Logits) -> Logits:

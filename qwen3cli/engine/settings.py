@@ -40,6 +40,8 @@ class Settings:
     """The keywords of `Engine.generate`, which mirror the flags. None means the default."""
 
     system: str | None = None
+    schema: Mapping[str, Any] | None = None
+    speculate: bool = True
     raw: bool = False
     think: bool | None = None
     think_budget: int | None = None

@@ -4,8 +4,8 @@ CALIBRATION_CHAT = [
     {"role": "user", "content": "Why does bread rise? And write a Python function that scales a recipe."},
     {
         "role": "assistant",
-        "content": '''Yeast feeds on the sugars in flour and gives off carbon dioxide. Kneading builds a net of gluten, \
-which traps the gas, so the dough swells. In the oven the bubbles grow once more before the crust sets.
+        "content": '''Yeast feeds on the sugars in flour and gives off carbon dioxide. Kneading builds a net of \
+gluten, which traps the gas, so the dough swells. In the oven the bubbles grow once more before the crust sets.
 
 Here is the function:
 
@@ -42,7 +42,8 @@ CHECK_CHAT = [
         "content": """A lens gathers the light of one lamp into a narrow beam, and turns so that sailors see a \
 pattern of flashes. Each tower has its own pattern, which is printed on the chart.
 
-The curve of the Earth limits the range. From a height of h metres the horizon lies about 3.57 * sqrt(h) kilometres away.
+The curve of the Earth limits the range. From a height of h metres the horizon lies about \
+3.57 * sqrt(h) kilometres away.
 
 ```sql
 SELECT name, height FROM towers WHERE height > 40 ORDER BY height DESC;

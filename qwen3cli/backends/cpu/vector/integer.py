@@ -12,6 +12,7 @@ behind one sum get a step size of their own, which the widening multiplies in fo
 """
 
 from collections.abc import Callable, Iterable
+from functools import reduce
 
 from llvmlite import ir
 
@@ -130,11 +131,21 @@ def _add_products(sums: ir.Value, weights: ir.Value, activations: ir.Value) -> i
     if ISA.dot == "vpmaddubsw":
         pairs = call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(SHORT, 16), weights, activations)
         return view(emit().add(view(sums, SHORT), pairs), INT)
-    wide = Tile([weights]).cast("zext" if ISA.weight_offset else "sext", INT)
-    (products,) = (wide * Tile([activations]).cast("sext", INT)).rows
-    for first in range(4):
-        sums = emit().add(sums, shuffle(products, range(first, 4 * ISA.lanes, 4)))
+    # A product of two bytes fits in 16 bits.
+    rows, columns = (
+        _low_and_high(view(each, SHORT), signed)
+        for each, signed in ((weights, not ISA.weight_offset), (activations, True))
+    )
+    for products in map(emit().mul, rows, columns):
+        sums = reduce(emit().add, _low_and_high(view(products, INT), signed=True), sums)
     return sums
+
+
+def _low_and_high(vector: ir.Value, signed: bool) -> list[ir.Value]:
+    """The two halves of each lane, each extended to the whole lane."""
+    half = vector.type([vector.type.element.width // 2] * vector.type.count)
+    shift_down = emit().ashr if signed else emit().lshr
+    return [shift_down(emit().shl(vector, half), half), shift_down(vector, half)]
 
 
 def _widen(sums: ir.Value, multipliers: ir.Value) -> ir.Value:
@@ -155,9 +166,8 @@ def _look_up(indices: ir.Value) -> ir.Value:
         return call(
             "llvm.x86.avx512.pshuf.b.512" if ISA.lanes == 16 else "llvm.x86.avx2.pshuf.b", table.type, table, indices
         )
-    result = table
-    for lane in map(INT, range(4 * ISA.lanes)):
-        result = emit().insert_element(
-            result, emit().extract_element(table, emit().extract_element(indices, lane)), lane
-        )
+    result = table.type([levels[0]] * table.type.count)
+    for index, level in enumerate(levels):
+        matches = emit().icmp_unsigned("==", indices, table.type([index] * table.type.count))
+        result = emit().select(matches, table.type([level] * table.type.count), result)
     return result
