@@ -34,7 +34,7 @@ def test_a_later_turn_runs_only_what_changed(request, which):
     earlier = engine.generate(first, think=False, max_tokens=5)
     warm = engine.generate(second, **FIXED)
     assert warm.cached_tokens == len(earlier.prompt_token_ids) - 6  # the empty think block is dropped
-    engine.loop.forget_after(0)
+    engine.loop.caches.forget_after(0)
     cold = engine.generate(second, **FIXED)
     assert (cold.cached_tokens, cold.token_ids) == (0, warm.token_ids)
 

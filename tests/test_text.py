@@ -118,7 +118,7 @@ def test_templates_are_sandboxed(own_folder, template):
 
 
 def parse(prompter, text, stops=(), opened=False):
-    parser, events = ReplyParser(prompter.tokenizer, Prompt([], opened, opened, is_chat=True), stops), []
+    parser, events = ReplyParser(prompter.tokenizer, Prompt([], opened, opened, starts_reply=True), stops), []
     for token in prompter.tokenizer.encode(text):
         events += [] if parser.stopped else parser.push(token)
     events += parser.finish()

@@ -17,6 +17,7 @@ Logits = NDArray[np.float32]
 TokenIds = NDArray[np.int64]
 
 USABLE_MEMORY = 0.85
+TYPICAL_SEQUENCE = 4096
 BANDWIDTH_BYTES = 1 << 29
 
 
@@ -48,6 +49,11 @@ class Backend(ABC):
     def spare_bytes(self) -> int:
         """The memory left for caches."""
         return int(machine.memory_bytes() * USABLE_MEMORY) - self.weight_bytes
+
+    def most_caches(self, capacity: int) -> int:
+        """How many may be in use at once. On the CPU only what is filled takes memory, so a typical length counts."""
+        length = min(capacity, TYPICAL_SEQUENCE) if self.device == "cpu" else capacity
+        return max(1, self.spare_bytes() // (length * self.cache_bytes_per_token))
 
     @abstractmethod
     def measure_bandwidth(self) -> float:

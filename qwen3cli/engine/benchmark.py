@@ -46,7 +46,7 @@ def time_once(loop: Loop, test: SpeedTest) -> tuple[float, Timings]:
     history = random.Random(0).choices(range(vocabulary), k=test.depth)
     if history:
         _generate(loop, history, 1)
-    loop.forget_after(test.depth)
+    loop.caches.forget_after(test.depth)
     if test.kind == "pp":
         timings = _generate(loop, history + random.choices(range(vocabulary), k=test.tokens), 1)
         return timings.prefill_tok_s, timings
@@ -56,8 +56,8 @@ def time_once(loop: Loop, test: SpeedTest) -> tuple[float, Timings]:
 
 def _generate(loop: Loop, prompt: list[int], tokens: int) -> Timings:
     sampler = Sampler(QWEN_THINKING, random.getrandbits(32), prompt, loop.backend.config.vocab_size)
-    generation = Generation(prompt, Settings(max_tokens=tokens), sampler, None, (), loop.context)
-    for _ in loop.run(generation):
+    generation = Generation(prompt, Settings(max_tokens=tokens, speculate=False), sampler, (), loop.context)
+    for _ in loop.run(iter([generation])):
         pass
     return generation.reply(0.0).timings
 

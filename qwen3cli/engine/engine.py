@@ -1,57 +1,32 @@
 """A loaded model, ready to generate."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from qwen3cli.checkpoint.catalog import DEFAULT_MODEL, find_known
+from qwen3cli.engine.batching import run_in_order
 from qwen3cli.engine.generation import Generation
 from qwen3cli.engine.loop import Loop
 from qwen3cli.engine.reply import Reply
 from qwen3cli.engine.sampler import Sampler
 from qwen3cli.engine.settings import QWEN_ANSWERING, QWEN_THINKING, Sampling, Settings
+from qwen3cli.engine.steering import Steering
+from qwen3cli.engine.stream import Stream
 from qwen3cli.errors import Qwen3Error, UsageError
 from qwen3cli.text.prompts import Prompt, Prompter, Style, check_messages
-from qwen3cli.text.reply import Event, ReplyParser
+from qwen3cli.text.reply import ReplyParser
 from qwen3cli.text.template import Message
 
+if TYPE_CHECKING:
+    from qwen3cli.text.schema import SchemaCompiler
+
 PromptSource = str | Sequence[Message]
-
-
-class Stream(Iterator[Event]):
-    """A reply's events as they come. Nothing runs between calls of `next`, so it can be abandoned at any point."""
-
-    def __init__(self, engine: "Engine", generation: Generation) -> None:
-        self._engine, self.generation = engine, generation
-        self._steps = engine.loop.run(generation)
-        self._delivered = 0
-
-    def step(self) -> list[Event] | None:
-        """The events of one more step, which may be none. None once the reply is over."""
-        if self._delivered == len(self.generation.events) and next(self._steps, self) is self:
-            return None
-        events, self._delivered = self.generation.events[self._delivered :], len(self.generation.events)
-        return events
-
-    def __next__(self) -> Event:
-        while self._delivered == len(self.generation.events):
-            next(self._steps)
-        self._delivered += 1
-        return self.generation.events[self._delivered - 1]
-
-    def answer_now(self) -> None:
-        """End the reasoning at the next step. Any thread may call this."""
-        self.generation.wants_answer = True
-
-    def close(self) -> None:
-        self._steps.close()
-
-    @property
-    def reply(self) -> Reply:
-        """All of it so far."""
-        return self.generation.reply(self._engine.load_s)
 
 
 class Engine:
@@ -69,10 +44,30 @@ class Engine:
                 pass
         return stream.reply
 
-    def stream(self, prompt: PromptSource, **settings: Any) -> Stream:
-        """Like `generate`, as reasoning and answer events."""
+    def stream(self, prompt: PromptSource, *, resume: tuple[str, str] | None = None, **settings: Any) -> Stream:
+        """Like `generate`, as events. `resume` is the reasoning and the answer of an unfinished reply to go on from."""
         chosen = Settings(**settings)
-        return Stream(self, self.prepare(self.encode(prompt, chosen), chosen))
+        encoded = self.encode(prompt, chosen)
+        if resume:
+            if chosen.schema is not None:
+                raise UsageError("A reply that follows a schema cannot be resumed.")
+            encoded = self.prompter.resume(encoded, *resume)
+        return Stream(self.loop, self.prepare(encoded, chosen), self.load_s)
+
+    def generate_batch(
+        self, prompts: Iterable[PromptSource | Qwen3Error], **settings: Any
+    ) -> Iterator[Reply | Qwen3Error]:
+        """Reply to many prompts at once, in their order. A prompt that cannot be used gives its error instead."""
+        chosen = Settings(**settings)
+
+        def start(prompt: PromptSource | Qwen3Error) -> Generation | Qwen3Error:
+            try:
+                return prompt if isinstance(prompt, Qwen3Error) else self.prepare(self.encode(prompt, chosen), chosen)
+            except Qwen3Error as error:
+                return error
+
+        results = run_in_order(self.loop, map(start, prompts))
+        return (each.reply(self.load_s) if isinstance(each, Generation) else each for each in results)
 
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         """float32 [tokens, vocabulary], through the loaded backend and the full head."""
@@ -90,7 +85,18 @@ class Engine:
         check_messages(messages)
         if settings.system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": settings.system}, *messages]
+        self._check_thinking(settings.think)
         return self.prompter.chat(messages, settings.think)
+
+    def _check_thinking(self, think: bool | None) -> None:
+        style = self.prompter.style
+        if think is None or style is Style.HYBRID or think == (style is Style.THINKING):
+            return
+        own, other = ("Instruct", "Thinking") if think else ("Thinking", "Instruct")
+        sibling = find_known(Path(self.name).name.lower().replace(own.lower(), other.lower()).removesuffix("-base"))
+        habit, flag = ("never thinks", "--think") if think else ("always thinks", "--no-think")
+        way_out = sibling.hub_id if sibling and sibling.hub_id != self.name else DEFAULT_MODEL
+        raise Qwen3Error(f"{self.name} {habit}, so {flag} cannot apply. For that, use -m {way_out}.")
 
     def default_sampling(self, thinking: bool) -> Sampling:
         if self.prompter.style in (Style.HYBRID, Style.THINKING):
@@ -104,7 +110,15 @@ class Engine:
         vocabulary = min(tokenizer.size, self.backend.config.vocab_size)
         sampler = Sampler(settings.sampling(self.default_sampling(prompt.thinking)), seed, prompt.ids, vocabulary)
         parser = ReplyParser(tokenizer, prompt, settings.stop)
-        return Generation(prompt.ids, settings, sampler, parser, self.prompter.end_tokens, self.context)
+        constraint = None if settings.schema is None else self._schemas.start(settings.schema)
+        steering = Steering(tokenizer, prompt, parser, settings.think_budget, constraint)
+        return Generation(prompt.ids, settings, sampler, self.prompter.end_tokens, self.context, parser, steering)
+
+    @cached_property
+    def _schemas(self) -> "SchemaCompiler":
+        from qwen3cli.text.schema import SchemaCompiler
+
+        return SchemaCompiler(self.prompter.tokenizer, self.prompter.end_tokens)
 
     def _check_length(self, tokens: int, reserve: int) -> None:
         if not tokens:

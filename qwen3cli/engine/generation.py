@@ -3,9 +3,11 @@
 import time
 from collections.abc import Collection, Sequence
 
+from qwen3cli.backends.base import Backend, Logits, TokenIds
 from qwen3cli.engine.reply import FinishReason, Reply, Timings
 from qwen3cli.engine.sampler import Sampler
 from qwen3cli.engine.settings import Settings
+from qwen3cli.engine.steering import Steering
 from qwen3cli.text.reply import Event, ReplyParser
 
 CYCLE_TOKENS = 1000
@@ -19,16 +21,16 @@ class Generation:
         prompt: Sequence[int],
         settings: Settings,
         sampler: Sampler,
-        parser: ReplyParser | None,
         end_tokens: Collection[int],
         context: int,
+        parser: ReplyParser | None = None,
+        steering: Steering | None = None,
     ) -> None:
         """Without a `parser` it makes token ids only."""
         self.tokens, self.prompt_length = list(prompt), len(prompt)
-        self.settings, self.sampler, self._parser = settings, sampler, parser
+        self.settings, self.sampler, self._parser, self.steering = settings, sampler, parser, steering
         self._end_tokens, self._context = () if settings.ignore_eos else end_tokens, context
         self.finish_reason: FinishReason | None = None
-        self.wants_answer = False
         self.events: list[Event] = []
         self.cached_tokens = self.prefilled_tokens = self.steps = 0
         self.started_at = self._first_token_at = self._last_token_at = time.perf_counter()
@@ -47,7 +49,18 @@ class Generation:
             else min(in_context, self.settings.max_tokens - self.generated)
         )
 
-    def accept(self, token: int) -> None:
+    def candidates(self, backend: Backend, row: int) -> tuple[TokenIds, Logits]:
+        return self.sampler.candidates(backend, row, self.steering.allowed() if self.steering else None)
+
+    def accept(self, choice: int) -> list[int]:
+        """Take the model's choice. Returns the tokens that the reply gained."""
+        length = len(self.tokens)
+        for token in self.steering.steer(choice, choice in self._end_tokens) if self.steering else [choice]:
+            if not self.finish_reason:
+                self._append(token)
+        return self.tokens[length:]
+
+    def _append(self, token: int) -> None:
         self._last_token_at = time.perf_counter()
         if not self.generated:
             self._first_token_at = self._last_token_at

@@ -1,53 +1,84 @@
-"""The generation loop."""
+"""The generation loop. Prefill, decode, checking a draft and batching are all the same step."""
 
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 
 from qwen3cli.backends.base import Backend
+from qwen3cli.engine.caches import CachePool
 from qwen3cli.engine.generation import Generation
+from qwen3cli.engine.speculation.speculator import Speculator
 from qwen3cli.model.cache import KVCache, Span
 
 
 class Loop:
     """Owns a backend and its caches. Several callers may be inside `run` at once: they take turns step by step."""
 
-    def __init__(self, backend: Backend, context: int) -> None:
-        self.backend, self.context = backend, context
+    def __init__(self, backend: Backend, context: int, speculator: Speculator | None = None) -> None:
+        self.backend, self.context, self.speculator = backend, context, speculator or Speculator()
+        self.caches = CachePool(backend, context)
         self.lock = threading.RLock()  # held for a step and the reading of its logits
-        self._idle_caches = [backend.new_cache(context)]
 
-    def run(self, generation: Generation) -> Generator[None]:
-        """Yields after each step."""
-        cache = self.take_cache(generation.tokens[:-1])  # the last token must run, to give logits
-        generation.cached_tokens, generation.started_at = len(cache.tokens), time.perf_counter()
+    def run(self, waiting: Iterator[Generation | None], width: int = 1) -> Generator[None]:
+        """Finish every generation, up to `width` at once, and yield after each step.
+
+        A None in `waiting` means that nothing more should start before the next step.
+        """
+        active: dict[Generation, KVCache] = {}
         try:
-            while not generation.finish_reason:
-                with self.lock:
-                    self._step(generation, cache)
+            while self._admit(waiting, active, width) or active:
+                if active:
+                    with self.lock:
+                        self._step(active)
+                for generation in [each for each in active if each.finish_reason]:
+                    self.caches.give_back(active.pop(generation))
                 yield
         finally:
-            self.return_cache(cache)
+            for cache in active.values():
+                self.caches.give_back(cache)
+            self.caches.shrink()
 
-    def take_cache(self, tokens: list[int]) -> KVCache:
-        """A cache that holds as long a prefix of `tokens` as can be had."""
-        with self.lock:
-            cache = self._idle_caches.pop() if self._idle_caches else self.backend.new_cache(self.context)
-        cache.truncate(cache.shared_prefix(tokens))
-        return cache
+    def _admit(self, waiting: Iterator[Generation | None], active: dict[Generation, KVCache], width: int) -> bool:
+        """False once nothing is waiting. Prompts enter one at a time, so each can copy what the others prefilled."""
+        if len(active) >= width or not all(generation.generated for generation in active):
+            return True
+        for generation in waiting:
+            if generation:
+                generation.started_at = time.perf_counter()
+                with self.lock:  # the last token must run, to give logits
+                    active[generation] = self.caches.take(generation.tokens[:-1], list(active.values()))
+                generation.cached_tokens = generation.prefilled_tokens = len(active[generation].tokens)
+            return True
+        return False
 
-    def return_cache(self, cache: KVCache) -> None:
-        self._idle_caches = [cache]
+    def _step(self, active: dict[Generation, KVCache]) -> None:
+        spans: dict[Generation, Span] = {}
+        draft: list[int] = []
+        room, speculates = self.backend.step_tokens, False
+        for generation, cache in active.items():
+            pending = generation.tokens[len(cache.tokens) : len(cache.tokens) + room]
+            is_caught_up = len(cache.tokens) + len(pending) == len(generation.tokens)
+            # A draft uses the compute that one lone token leaves idle. A batch leaves none.
+            if speculates := len(active) == len(pending) == 1 and is_caught_up and generation.settings.speculate:
+                draft = self.speculator.draft(generation, min(generation.room, room, self.backend.step_outputs) - 1)
+            if pending:
+                spans[generation] = Span(cache, pending + draft, is_caught_up + len(draft))
+                room -= len(pending)
+        self.backend.run(list(spans.values()))
 
-    def forget_after(self, length: int) -> None:
-        for cache in self._idle_caches:
-            cache.truncate(length)
-
-    def _step(self, generation: Generation, cache: KVCache) -> None:
-        pending = generation.tokens[len(cache.tokens) :][: self.backend.step_tokens]
-        is_last_chunk = len(cache.tokens) + len(pending) == len(generation.tokens)
-        self.backend.run([Span(cache, pending, int(is_last_chunk))])
-        generation.prefilled_tokens = min(len(cache.tokens), generation.prompt_length)
-        if is_last_chunk:
-            sampler = generation.sampler
-            generation.accept(sampler.choose(*sampler.candidates(self.backend, 0), len(generation.tokens)))
+        first_row = 0
+        for generation, span in spans.items():
+            generation.prefilled_tokens = min(len(span.cache.tokens), generation.prompt_length)
+            generation.steps += span.outputs > 0
+            for row, drafted in zip(range(first_row, first_row + span.outputs), [*draft, None], strict=False):
+                # Each token is sampled just as without a draft. A right guess only makes the next row valid.
+                ids, logits = generation.candidates(self.backend, row)
+                if speculates:
+                    self.speculator.remember(generation, ids, logits)
+                added = generation.accept(generation.sampler.choose(ids, logits, len(generation.tokens)))
+                if generation.finish_reason or added != [drafted]:
+                    span.cache.truncate(len(generation.tokens) - len(added))
+                    break
+            first_row += span.outputs
+        if speculates:
+            self.speculator.learn(generation)

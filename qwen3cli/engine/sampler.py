@@ -51,14 +51,19 @@ class Sampler:
         if self._penalizes:
             self._seen[token] = self._generated[token] = True
 
-    def candidates(self, backend: Backend, row: int) -> tuple[TokenIds, Logits]:
+    def candidates(
+        self, backend: Backend, row: int, allowed: NDArray[np.bool_] | None = None
+    ) -> tuple[TokenIds, Logits]:
         """Ids, in order, that include every token that could be chosen, and their penalised logits."""
-        is_narrow = 0 < self._top_k <= WIDEST_TOP_K
+        is_narrow = 0 < self._top_k <= WIDEST_TOP_K and allowed is None
         scores = (backend.estimates() if is_narrow else backend.logits())[row, : self._vocabulary]
         if self._penalizes:
             scores, seen = scores.copy(), self._seen.nonzero()[0]
             scores[seen] = self._penalize(seen, scores[seen])
-        ids = shortlist(scores) if 0 < self._top_k <= SHORTLIST else np.arange(len(scores))
+        if allowed is not None:
+            ids = allowed.nonzero()[0]
+        else:
+            ids = shortlist(scores) if 0 < self._top_k <= SHORTLIST else np.arange(len(scores))
         logits = self._penalize(ids, backend.refine(row, ids)) if is_narrow else scores[ids]
         if not math.isfinite(logits.max()):
             raise Qwen3Error("The logits are not finite. The weights are damaged, or overflow: try --dtype float32.")

@@ -64,6 +64,8 @@ class Settings:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise UsageError("--stop needs text that is not empty.")
+        if self.schema is not None and (self.stop or self.ignore_eos):
+            raise UsageError("--schema decides where the answer ends, so --stop and --ignore-eos cannot apply.")
         if self.raw and (self.system is not None or self.think is not None):
             raise UsageError("--raw skips the chat template, so --system, --think and --no-think cannot apply.")
 

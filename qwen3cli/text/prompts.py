@@ -30,7 +30,8 @@ class Prompt:
     ids: list[int]
     thinking: bool = False  # the model is expected to reason
     starts_in_reasoning: bool = False  # the template has opened <think> itself
-    is_chat: bool = False
+    may_open_reasoning: bool = False  # the model is expected to write <think>, if only around nothing
+    starts_reply: bool = False  # false for plain text, and for a reply that is resumed
 
 
 class Prompter:
@@ -77,8 +78,19 @@ class Prompter:
             **({} if think is None else {"enable_thinking": think}),
         )
         opened = text.rstrip().endswith(THINK)
-        chooses_to = self.style is Style.HYBRID and think is not False and _soft_switch_is_on(messages)
-        return Prompt(self.tokenizer.encode(text), opened or chooses_to, opened, is_chat=True)
+        may_open = self.style is Style.HYBRID and think is not False and not opened
+        thinking = opened or (may_open and _soft_switch_is_on(messages))
+        return Prompt(self.tokenizer.encode(text), thinking, opened, may_open, starts_reply=True)
+
+    def resume(self, prompt: Prompt, reasoning: str, answer: str) -> Prompt:
+        """The prompt followed by an unfinished reply."""
+        if not reasoning and not answer:
+            return prompt
+        text = self.tokenizer.protect(answer)
+        if reasons := prompt.starts_in_reasoning or prompt.may_open_reasoning:
+            opening = "" if prompt.starts_in_reasoning else f"{THINK}\n"
+            text = opening + self.tokenizer.protect(reasoning) + (f"\n{END_THINK}\n\n{text}" if answer else "")
+        return Prompt(prompt.ids + self.tokenizer.encode(text), prompt.thinking, reasons and not answer)
 
     def _protect_message(self, message: Message) -> Message:
         protected: dict[str, Any] = self._protect(message)

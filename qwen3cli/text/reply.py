@@ -45,8 +45,9 @@ class ReplyParser:
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, stops: Sequence[str]) -> None:
         self._decoder, self._stops = tokenizer.streaming_decoder(), StopStrings(stops)
         self._think, self._end_think = tokenizer.control_ids.get(THINK), tokenizer.control_ids.get(END_THINK)
-        self.in_reasoning = self._after_tag = prompt.starts_in_reasoning
-        self.may_start_reasoning = prompt.is_chat and not prompt.starts_in_reasoning
+        self.in_reasoning = prompt.starts_in_reasoning
+        self._after_tag = prompt.starts_reply and prompt.starts_in_reasoning
+        self.may_start_reasoning = prompt.starts_reply and not prompt.starts_in_reasoning
         self._newlines = ""  # held back, in case the reasoning ends here
 
     @property

@@ -52,6 +52,9 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._full.decode(ids, skip_special_tokens=True))
 
+    def to_json(self) -> str:
+        return str(self._full.to_str())
+
     def streaming_decoder(self) -> "StreamingDecoder":
         return StreamingDecoder(self._full)
 
