@@ -15,6 +15,9 @@ class TokensOnlyCache(KVCache):
     def _copy(self, source, start, end):
         pass
 
+    def _move(self, source_cell, cell):
+        pass
+
 
 class ScriptedBackend(Backend):
     """`predict(tokens)` gives the next token, or a whole row of logits."""
@@ -37,9 +40,10 @@ class ScriptedBackend(Backend):
         self._logits = np.zeros((sum(span.outputs for span in spans), self.config.vocab_size), np.float32)
         rows = iter(self._logits)
         for span in spans:
-            tokens = span.cache.tokens + list(span.tokens)
-            for end in range(span.end - span.outputs + 1, span.end + 1):
-                prediction, row = self.predict(tokens[:end]), next(rows)
+            branches = span.branches()
+            for node in range(len(span.tokens) - span.outputs, len(span.tokens)):
+                own = [span.tokens[each] for each in branches[node]] if branches else span.tokens[: node + 1]
+                prediction, row = self.predict([*span.cache.tokens, *own]), next(rows)
                 if isinstance(prediction, int):
                     row[prediction] = 100
                 else:

@@ -70,9 +70,21 @@ class Backend(ABC):
                 raise ValueError("A span does not fit its cache, or asks for more outputs than it has tokens.")
             if min(span.tokens) < 0 or max(span.tokens) >= self.config.vocab_size:
                 raise UsageError(f"Token ids must be from 0 to {self.config.vocab_size - 1}.")
+            if span.parents is not None:
+                self._check_tree(span, span.parents)
         self._run(spans)
         for span in spans:
-            span.cache.tokens += span.tokens
+            span.cache.tokens += span.tokens if span.parents is None else ()
+
+    def _check_tree(self, span: Span, parents: Sequence[int]) -> None:
+        if len(parents) != len(span.tokens) or not all(-1 <= parent < node for node, parent in enumerate(parents)):
+            raise ValueError("Each token of a tree needs an earlier one as its parent.")
+        if len(parents) > self.largest_tree(span.start) and list(parents) != list(range(-1, len(parents) - 1)):
+            raise ValueError("A tree of this size cannot branch here.")
+
+    def largest_tree(self, start: int) -> int:
+        """The most tokens in a span that branches, after `start` cached tokens."""
+        return self.step_tokens
 
     @abstractmethod
     def _run(self, spans: Sequence[Span]) -> None: ...

@@ -25,19 +25,28 @@ class TorchCache(KVCache):
         assert isinstance(source, TorchCache)
         self.data[..., start:end, :] = source.data[..., start:end, :]
 
+    def _move(self, source_cell: int, cell: int) -> None:
+        self.data[..., cell, :] = self.data[..., source_cell, :]
+
+
+def _visible_cells(span: Span, device: torch.device) -> Tensor | None:
+    """[tokens, cells]. SDPA's own is_causal would hide the history from a second chunk."""
+    if len(span.tokens) == 1:
+        return None
+    visible = torch.ones(len(span.tokens), span.end, dtype=torch.bool, device=device).tril(span.start)
+    if span.parents is not None:
+        own = [[node in branch for node in range(len(span.tokens))] for branch in span.branches()]
+        visible[:, span.start :] = torch.tensor(own, device=device)
+    return visible
+
 
 class CachedOperations(Operations):
     """The spans of a step lie end to end in a batch of one. Each attends to its own cache."""
 
     def __init__(self, config: Qwen3Config, spans: Sequence[Span], device: torch.device) -> None:
-        positions = [torch.arange(span.start, span.end, device=device) for span in spans]
-        super().__init__(config, rope_table(config, torch.cat(positions)[None]))
-        self._spans = spans
-        # By position: SDPA's is_causal would hide the history from a second chunk.
-        self._masks = [
-            torch.arange(span.end, device=device) <= own[:, None] if len(own) > 1 else None
-            for span, own in zip(spans, positions, strict=True)
-        ]
+        positions = torch.tensor([[position for span in spans for position in span.positions()]], device=device)
+        super().__init__(config, rope_table(config, positions))
+        self._spans, self._masks = spans, [_visible_cells(span, device) for span in spans]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         attended, first = [], 0

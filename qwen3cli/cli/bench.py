@@ -34,15 +34,18 @@ def bench(
     depths: Annotated[str, typer.Option("-d", "--depth", help="Tokens already in the cache, with commas.")] = "0",
     repetitions: Annotated[int, typer.Option("-r", "--repetitions", min=1, help="Runs of each test.")] = 5,
     quality: Annotated[bool, typer.Option("--quality", help="Compare predictions with the float32 reference.")] = False,
+    workload: Annotated[
+        bool, typer.Option("--workload", help="Time real prompts with and without speculation.")
+    ] = False,
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Time the model's shape without downloading it.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")] = False,
 ) -> None:
-    """Measure prefill (pp) and decode (tg) speed as llama-bench does, or quality."""
+    """Measure prefill (pp) and decode (tg) speed as llama-bench does, speculation, or quality."""
     lengths = {
-        "pp": _numbers("-p", prompt_tokens or ("0" if quality else "512")),
-        "tg": _numbers("-n", new_tokens or ("0" if quality else "128")),
+        "pp": _numbers("-p", prompt_tokens or ("0" if quality or workload else "512")),
+        "tg": _numbers("-n", new_tokens or ("0" if quality or workload else "128")),
     }
     cases = [
         (kind, tokens, depth)
@@ -53,15 +56,16 @@ def bench(
     ]
     if file and not quality:
         raise UsageError("A file is read only by --quality.")
-    if quality and random_weights:
-        raise UsageError("--quality needs trained weights, so it cannot go with --random-weights.")
-    if not cases and not quality:
+    if (quality or workload) and random_weights:
+        raise UsageError("--quality and --workload need trained weights, not --random-weights.")
+    if not (cases or quality or workload):
         raise UsageError("-p 0 and -n 0 leave nothing to measure.")
 
     from qwen3cli import machine
     from qwen3cli.cli.bench_tables import print_report
     from qwen3cli.engine.benchmark import SpeedTest, measure_speed
     from qwen3cli.engine.loading import load_random_weights
+    from qwen3cli.engine.workload import WORKLOAD, measure_workload
     from qwen3cli.terminal.output import show_progress
 
     text = _quality_text(file) if quality else None
@@ -73,6 +77,9 @@ def bench(
     for test in (SpeedTest(*case) for case in cases):
         with show_progress(f"Timing {test.name} at depth {test.depth}", None):
             report["results"].append(measure_speed(loop, test, repetitions))
+    if engine and workload:
+        with show_progress("Timing real prompts", None):
+            report["workload"] = [measure_workload(engine, kind, repetitions) for kind in WORKLOAD]
     report["peak_memory_gb"] = machine.peak_memory_bytes() / 1e9
     report["machine"]["bandwidth_gb_s"] = loop.backend.measure_bandwidth() / 1e9
     if engine and text is not None:

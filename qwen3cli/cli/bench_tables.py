@@ -39,6 +39,20 @@ def print_report(report: dict[str, Any]) -> None:
                 for row in results
             ),
         )
+    if workload := report.get("workload"):
+        forms = {
+            "kind": "",
+            "tokens": "",
+            "tokens_per_step": ".2f",
+            "plain_tok_s": ".1f",
+            "tok_s": ".1f",
+            "gain": ".2f",
+            "worst_gain": ".2f",
+        }
+        _print_table(
+            ("prompts", "tokens", "per step", "plain tok/s", "speculating", "gain", "worst prompt"),
+            ([format(row[key], form) for key, form in forms.items()] for row in workload),
+        )
     if quality := report.get("quality"):
         figures = (
             f"{quality['kl']:.5f}",

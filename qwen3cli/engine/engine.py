@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,13 +38,10 @@ class Engine:
 
     def generate(self, prompt: PromptSource, **settings: Any) -> Reply:
         """Reply to a text or a list of messages. The keywords are those of `Settings`."""
-        with closing(self.stream(prompt, **settings)) as stream:
-            while stream.step() is not None:
-                pass
-        return stream.reply
+        return self.stream(prompt, **settings).finish()
 
     def stream(self, prompt: PromptSource, *, resume: tuple[str, str] | None = None, **settings: Any) -> Stream:
-        """Like `generate`, as events. `resume` is the reasoning and the answer of an unfinished reply to go on from."""
+        """Like `generate`, as events. `resume` is the reasoning and answer of an unfinished reply to go on from."""
         chosen = Settings(**settings)
         encoded = self.encode(prompt, chosen)
         if resume:

@@ -13,6 +13,9 @@ from qwen3cli.checkpoint.random_weights import find_shape, random_model
 from qwen3cli.engine.engine import Engine
 from qwen3cli.engine.loop import Loop
 from qwen3cli.engine.settings import checkpoint_sampling
+from qwen3cli.engine.speculation.draft_model import DraftModel
+from qwen3cli.engine.speculation.speculator import Speculator
+from qwen3cli.engine.speculation.successors import load_successors
 from qwen3cli.errors import Qwen3Error, UsageError
 from qwen3cli.progress import Progress, no_progress
 from qwen3cli.quant.calibration import Samples
@@ -23,6 +26,7 @@ from qwen3cli.text.prompts import Prompter
 MOST_THREADS = 1024
 SAMPLE_TOKENS = 640
 RANDOM_SAMPLE_TOKENS = 32
+OPENING_TOKENS = 4  # the end of a prompt, which opens the reply
 SHORTEST_DEFAULT_CONTEXT = 2048
 
 
@@ -36,6 +40,7 @@ def load(
     backend: str = "auto",
     threads: int | None = None,
     context: int | None = None,
+    draft: str | os.PathLike[str] | None = None,
     progress: Progress = no_progress,
 ) -> Engine:
     """Download and prepare a model if that is still to do, and load it. The keywords mirror the flags."""
@@ -44,25 +49,49 @@ def load(
     checkpoint = Checkpoint(model, revision, offline)
     check_context(context, checkpoint.config.max_position_embeddings)
     placement = choose_placement(checkpoint.config, device, backend, dtype)
+    prompter = _read_prompter(checkpoint)
+    try:
+        sampling = checkpoint_sampling(checkpoint.generation_config)
+    except UsageError as error:
+        raise Qwen3Error(f"The generation_config.json of {checkpoint.name} has a bad value: {error}") from error
+    drafter = Checkpoint(draft, None, offline) if draft else None
+    if drafter and not prompter.tokenizer.same_tokens(_read_prompter(drafter).tokenizer):
+        raise Qwen3Error(
+            f"{drafter.name} cannot draft for {checkpoint.name}: their tokenizers differ. "
+            "Use a smaller model of the same family."
+        )
+
+    source = _source(checkpoint, prompter, progress)
+    loaded = load_backend(source, placement, threads, progress)
+    context = fitting_context(loaded, context)
+    successors = draft_model = None
+    if loaded.name != "reference" or loaded.device != "cpu":  # there the table would take minutes
+        opening = prompter.chat(CHECK_CHAT[:1]).ids[-OPENING_TOKENS:]
+        successors = load_successors(source, loaded, opening, prompter.tokenizer.size, progress)
+    if drafter:
+        draft_placement = choose_placement(drafter.config, placement.device, backend, dtype)
+        small = load_backend(_source(drafter, prompter, progress), draft_placement, threads, progress)
+        draft_model = DraftModel(small, min(context, fitting_context(small, None)), loaded)
+    loop = Loop(loaded, context, Speculator(successors, draft_model))
+    return Engine(checkpoint.name, loop, prompter, sampling, time.perf_counter() - started)
+
+
+def _read_prompter(checkpoint: Checkpoint) -> Prompter:
     prompter = Prompter(checkpoint.folder, checkpoint.end_tokens)
     if prompter.tokenizer.size > checkpoint.config.vocab_size:
         raise Qwen3Error(
             f"The tokenizer has {prompter.tokenizer.size} tokens, but the model only {checkpoint.config.vocab_size}. "
             "They do not belong together."
         )
-    try:
-        sampling = checkpoint_sampling(checkpoint.generation_config)
-    except UsageError as error:
-        raise Qwen3Error(f"The generation_config.json of {checkpoint.name} has a bad value: {error}") from error
+    return prompter
 
+
+def _source(checkpoint: Checkpoint, prompter: Prompter, progress: Progress) -> ModelSource:
     def samples() -> Samples:
         longest = min(SAMPLE_TOKENS, checkpoint.config.max_position_embeddings)
         return Samples(*(prompter.chat(chat).ids[:longest] for chat in (CALIBRATION_CHAT, CHECK_CHAT)))
 
-    source = ModelSource(checkpoint.load_model(progress), checkpoint.name, checkpoint.version(), samples)
-    loaded = load_backend(source, placement, threads, progress)
-    loop = Loop(loaded, fitting_context(loaded, context))
-    return Engine(checkpoint.name, loop, prompter, sampling, time.perf_counter() - started)
+    return ModelSource(checkpoint.load_model(progress), checkpoint.name, checkpoint.version(), samples)
 
 
 def load_random_weights(

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from qwen3cli.backends.base import Backend
 from qwen3cli.engine.caches import CachePool
 from qwen3cli.engine.generation import Generation
-from qwen3cli.engine.speculation.speculator import Speculator
+from qwen3cli.engine.speculation.speculator import Draft, Speculator
 from qwen3cli.model.cache import KVCache, Span
 
 
@@ -52,33 +52,44 @@ class Loop:
         return False
 
     def _step(self, active: dict[Generation, KVCache]) -> None:
+        drafts = {generation: self._draft(generation, cache, len(active)) for generation, cache in active.items()}
         spans: dict[Generation, Span] = {}
-        draft: list[int] = []
-        room, speculates = self.backend.step_tokens, False
+        room = self.backend.step_tokens
         for generation, cache in active.items():
-            pending = generation.tokens[len(cache.tokens) : len(cache.tokens) + room]
-            is_caught_up = len(cache.tokens) + len(pending) == len(generation.tokens)
-            # A draft uses the compute that one lone token leaves idle. A batch leaves none.
-            if speculates := len(active) == len(pending) == 1 and is_caught_up and generation.settings.speculate:
-                draft = self.speculator.draft(generation, min(generation.room, room, self.backend.step_outputs) - 1)
-            if pending:
-                spans[generation] = Span(cache, pending + draft, is_caught_up + len(draft))
+            if draft := drafts[generation]:
+                spans[generation] = Span(cache, draft.tokens, len(draft.tokens), draft.parents)
+            elif pending := generation.tokens[len(cache.tokens) : len(cache.tokens) + room]:
+                is_caught_up = len(cache.tokens) + len(pending) == len(generation.tokens)
+                spans[generation] = Span(cache, pending, int(is_caught_up))
                 room -= len(pending)
-        self.backend.run(list(spans.values()))
 
-        first_row = 0
+        started, first_row = time.perf_counter(), 0
+        self.backend.run(list(spans.values()))
         for generation, span in spans.items():
             generation.prefilled_tokens = min(len(span.cache.tokens), generation.prompt_length)
-            generation.steps += span.outputs > 0
-            for row, drafted in zip(range(first_row, first_row + span.outputs), [*draft, None], strict=False):
-                # Each token is sampled just as without a draft. A right guess only makes the next row valid.
-                ids, logits = generation.candidates(self.backend, row)
-                if speculates:
-                    self.speculator.remember(generation, ids, logits)
-                added = generation.accept(generation.sampler.choose(ids, logits, len(generation.tokens)))
-                if generation.finish_reason or added != [drafted]:
-                    span.cache.truncate(len(generation.tokens) - len(added))
-                    break
+            outcomes = self._sample(generation, first_row, drafts[generation]) if span.outputs else {}
+            if draft := drafts[generation]:
+                span.cache.keep_branch(span.tokens, list(outcomes))
+                self.speculator.learn(draft, outcomes, time.perf_counter() - started)
             first_row += span.outputs
-        if speculates:
-            self.speculator.learn(generation)
+
+    def _draft(self, generation: Generation, cache: KVCache, company: int) -> Draft | None:
+        """A draft uses the arithmetic that one lone token leaves idle. A prompt or a batch leaves none."""
+        if not generation.settings.speculate or company > 1 or len(generation.tokens) > len(cache.tokens) + 1:
+            return None
+        most = min(generation.room, self.backend.step_tokens, self.backend.step_outputs)
+        return self.speculator.draft(generation, most, self.backend.largest_tree(len(cache.tokens)))
+
+    def _sample(self, generation: Generation, first_row: int, draft: Draft | None) -> dict[int, int]:
+        """Each token is sampled just as without a draft. Where the draft holds it, the next one's logits are ready."""
+        generation.steps += 1
+        outcomes: dict[int, int] = {}
+        node: int | None = 0
+        while node is not None:
+            ids, logits = generation.candidates(self.backend, first_row + node)
+            if draft:
+                self.speculator.lookup(generation).remember(ids, logits)
+            added = generation.accept(generation.sampler.choose(ids, logits, len(generation.tokens)))
+            outcomes[node] = added[0]
+            node = draft.child(node, added[0]) if draft and len(added) == 1 and not generation.finish_reason else None
+        return outcomes

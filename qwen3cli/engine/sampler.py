@@ -77,10 +77,15 @@ class Sampler:
         return np.where(logits > 0, logits / repetition, logits * repetition) - presence
 
     def choose(self, ids: TokenIds, logits: Logits, position: int) -> int:
+        ids, scores = self.race(ids, logits, position)
+        return int(ids[scores.argmax()])
+
+    def race(self, ids: TokenIds, logits: Logits, position: int) -> tuple[TokenIds, NDArray[np.floating]]:
+        """The tokens still in the running, and their scores. The highest is chosen."""
         if self._top_k == 1:
-            return int(ids[logits.argmax()])
+            return ids, logits
         ids, scores = self._truncate(ids, logits)
-        return int(ids[(scores + gumbel_noise(self.seed, position, ids)).argmax()])
+        return ids, scores + gumbel_noise(self.seed, position, ids)
 
     def _truncate(self, ids: TokenIds, logits: Logits) -> tuple[TokenIds, NDArray[np.float64]]:
         """What survives top-k, top-p and min-p, with log-probabilities relative to the best."""

@@ -34,6 +34,12 @@ class Stream(Iterator[Event]):
         if self.generation.steering:
             self.generation.steering.answer_now()
 
+    def finish(self) -> Reply:
+        """Run to the end."""
+        for _ in self._steps:
+            pass
+        return self.reply
+
     def close(self) -> None:
         self._steps.close()
 

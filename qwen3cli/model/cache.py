@@ -14,6 +14,8 @@ class KVCache(ABC):
 
     def shared_prefix(self, tokens: Sequence[int]) -> int:
         """How many of `tokens`, from the first, are already here."""
+        if self.tokens == tokens[: len(self.tokens)]:
+            return len(self.tokens)
         pairs = zip(self.tokens, tokens, strict=False)
         return next((i for i, (held, token) in enumerate(pairs) if held != token), min(len(self.tokens), len(tokens)))
 
@@ -26,6 +28,17 @@ class KVCache(ABC):
         self._copy(source, len(self.tokens), length)
         self.tokens = source.tokens[:length]
 
+    def keep_branch(self, tokens: Sequence[int], nodes: Sequence[int]) -> None:
+        """After a step on a tree of `tokens`, continue with the branch that goes through `nodes`."""
+        start = len(self.tokens)
+        for depth, node in enumerate(nodes):
+            if node != depth:
+                self._move(start + node, start + depth)
+        self.tokens += [tokens[node] for node in nodes]
+
+    @abstractmethod
+    def _move(self, source_cell: int, cell: int) -> None: ...
+
     @abstractmethod
     def _copy(self, source: "KVCache", start: int, end: int) -> None: ...
 
@@ -37,6 +50,21 @@ class Span:
     cache: KVCache
     tokens: Sequence[int]
     outputs: int  # how many of the last tokens need logits
+    # For a tree of alternatives: the earlier token that each one follows, or -1 for the end of the cache.
+    # A tree fills the cache's next cells like any span, but none of it counts until `keep_branch`.
+    parents: Sequence[int] | None = None
+
+    def branches(self) -> list[list[int]]:
+        """For each token of a tree, the indices of its ancestors and its own."""
+        branches: list[list[int]] = []
+        for node, parent in enumerate(self.parents or ()):
+            branches.append([*branches[parent], node] if parent >= 0 else [node])
+        return branches
+
+    def positions(self) -> Sequence[int]:
+        if self.parents is None:
+            return range(self.start, self.end)
+        return [self.start + len(branch) - 1 for branch in self.branches()]
 
     @property
     def start(self) -> int:

@@ -93,6 +93,10 @@ class LanguageModel(nn.Module):
         if config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
 
+    def multiplications_per_token(self) -> int:
+        """By weights; attention adds more as the context fills."""
+        return sum(module.weight.numel() for module in self.modules() if isinstance(module, nn.Linear))
+
     def hidden_states(self, tokens: Tensor, ops: Operations) -> Tensor:
         """[batch, tokens] ids -> [batch, outputs, hidden], ready for the head."""
         return self.model(ops.embed(tokens, self.model.embed_tokens), ops)

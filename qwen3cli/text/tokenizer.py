@@ -52,6 +52,9 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._full.decode(ids, skip_special_tokens=True))
 
+    def same_tokens(self, other: "Tokenizer") -> bool:
+        return self._full.get_vocab() == other._full.get_vocab()
+
     def to_json(self) -> str:
         return str(self._full.to_str())
 

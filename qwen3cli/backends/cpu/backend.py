@@ -12,7 +12,7 @@ from qwen3cli.backends.cpu.library import Library
 from qwen3cli.backends.cpu.program import Call, Program, new_count
 from qwen3cli.backends.cpu.recorder import Recorder, reader_of
 from qwen3cli.backends.cpu.step import STEP_OUTPUTS, STEP_TOKENS, Step
-from qwen3cli.backends.cpu.tables import PROBE_FLOATS, STRIP
+from qwen3cli.backends.cpu.tables import LARGEST_TREE, PROBE_FLOATS, SEGMENT, STRIP
 from qwen3cli.backends.cpu.team import Team
 from qwen3cli.model.cache import KVCache, Span
 from qwen3cli.model.config import Qwen3Config
@@ -85,6 +85,10 @@ class CpuBackend(Backend):
         if capacity > self.config.max_position_embeddings:
             raise ValueError("The cache would outrun the RoPE table.")
         return SegmentedCache(self.config, capacity)
+
+    def largest_tree(self, start: int) -> int:
+        """Within a segment, a branch gives the same sums wherever its cells lie."""
+        return min(LARGEST_TREE, SEGMENT - start % SEGMENT)
 
     def measure_bandwidth(self) -> float:
         memory = zeros(BANDWIDTH_BYTES // 4)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from qwen3cli.backends.cpu.tables import SEGMENT
+from qwen3cli.backends.cpu.tables import PLANES, SEGMENT, STRIP
 from qwen3cli.model.cache import KVCache
 from qwen3cli.model.config import Qwen3Config
 from qwen3cli.quant.layout import round_up
@@ -35,6 +35,19 @@ class SegmentedCache(KVCache):
         segments = round_up(capacity, SEGMENT) // SEGMENT
         self.data = zeros(segments, SEGMENT * config.cache_values_per_token, dtype=np.float16)
         self.address: int = self.data.ctypes.data
+        heads, dim = config.num_hidden_layers * config.num_key_value_heads, config.head_dim
+        halves = self.data.view(np.uint16).reshape(segments, heads, 2, PLANES, -1)
+        self._keys = halves[:, :, 0].reshape(segments, heads, PLANES, SEGMENT // STRIP, dim // PLANES, STRIP)
+        self._values = halves[:, :, 1].reshape(segments, heads, PLANES, dim // STRIP, SEGMENT // PLANES, STRIP)
+
+    def _cell(self, cell: int) -> tuple[NDArray[np.uint16], NDArray[np.uint16]]:
+        segment, place = divmod(cell, SEGMENT)
+        keys = self._keys[segment, :, :, place // STRIP, :, place % STRIP]
+        return keys, self._values[segment, :, place % PLANES, :, place // PLANES]
+
+    def _move(self, source_cell: int, cell: int) -> None:
+        for source, destination in zip(self._cell(source_cell), self._cell(cell), strict=True):
+            destination[...] = source
 
     def _copy(self, source: KVCache, start: int, end: int) -> None:
         assert isinstance(source, SegmentedCache)

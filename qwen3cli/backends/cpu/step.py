@@ -19,6 +19,14 @@ STATE_TOKENS = 2048  # room for attention states: tokens times parts
 UNITS_PER_THREAD = 4  # with fewer units of attention than this, the keys are split too
 
 
+def _hidden_cells(span: Span) -> list[int]:
+    hidden = [0] * len(span.tokens)
+    for node, parent in enumerate(span.parents or ()):
+        between = (1 << node - parent) - 2
+        hidden[node] = between | (hidden[parent] << node - parent if parent >= 0 else 0)
+    return hidden
+
+
 class Step:
     def __init__(self, config: Qwen3Config, threads: int) -> None:
         self._config, self._threads = config, threads
@@ -33,12 +41,13 @@ class Step:
         self._rope_rows = 0
 
     def fill(self, spans: Sequence[Span]) -> None:
-        tokens: list[tuple[int, int, int]] = []
+        tokens: list[tuple[int, ...]] = []
         run_starts: list[int] = []
         for span in spans:
             assert isinstance(span.cache, SegmentedCache)
             run_starts += range(len(tokens), len(tokens) + len(span.tokens), self.run_tokens)
-            tokens += [(token, position, span.cache.address) for position, token in enumerate(span.tokens, span.start)]
+            cells, addresses = range(span.start, span.end), [span.cache.address] * len(span.tokens)
+            tokens += zip(span.tokens, span.positions(), cells, _hidden_cells(span), addresses, strict=True)
         outputs = output_rows(spans)
         self.tokens[: len(tokens)] = tokens
         self.output_rows[: len(outputs)] = outputs

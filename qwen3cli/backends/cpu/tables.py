@@ -3,6 +3,7 @@
 # Attention takes keys a segment at a time, at fixed positions, so its sums never depend on how a prompt was chunked.
 SEGMENT = 128
 STRIP = 32  # columns of keys or values that lie together in the cache
+PLANES = 4  # streams that a segment's keys, or values, are dealt out to
 QUERY_ROWS = 48  # (token, head) pairs that share one pass over a KV head
 STATE_EXTRA = 16  # after a row's weighted values: its peak score, its total weight, padding
 
@@ -10,8 +11,10 @@ DENSE_ROWS = 32  # rows of an unpacked matrix in one unit of work
 LARGEST_RECORD = 25  # 32-bit words that one token's group of int8 activations can take
 PROBE_FLOATS = 1 << 18  # one unit of the bandwidth probe
 
-# A token of the step.
-TOKEN_ID, TOKEN_POSITION, TOKEN_CACHE = range(TOKEN_FIELDS := 3)
+# A token of the step. Outside a tree its cell in the cache is its position. In a tree, bit i of TOKEN_HIDDEN hides
+# the cell i before its own, which belongs to another branch.
+TOKEN_ID, TOKEN_POSITION, TOKEN_CELL, TOKEN_HIDDEN, TOKEN_CACHE = range(TOKEN_FIELDS := 5)
+LARGEST_TREE = 63
 
 # A call in a program. CALL_UNITS is the address of a count, so that one record serves steps of every size.
 CALL_KERNEL, CALL_UNITS, CALL_ARGUMENTS = range(3)

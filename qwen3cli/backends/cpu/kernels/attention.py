@@ -16,23 +16,36 @@ from qwen3cli.backends.cpu.kernels.packed import quantize_row
 from qwen3cli.backends.cpu.kernels.rowwise import LOG2_E, normalize
 from qwen3cli.backends.cpu.kernels.tiling import any_height
 from qwen3cli.backends.cpu.tables import (
+    PLANES,
     SEGMENT,
     STATE_EXTRA,
     STRIP,
     TOKEN_CACHE,
+    TOKEN_CELL,
     TOKEN_FIELDS,
+    TOKEN_HIDDEN,
     TOKEN_POSITION,
 )
-from qwen3cli.backends.cpu.vector.arithmetic import exp2, fma, full, keep_first, maximum, row_maxima, row_sums
+from qwen3cli.backends.cpu.vector.arithmetic import (
+    as_floats,
+    exp2,
+    fma,
+    full,
+    keep_first,
+    maximum,
+    nearest_integer,
+    row_maxima,
+    row_sums,
+)
 from qwen3cli.backends.cpu.vector.memory import cast, is_null, load, prefetch, scatter, store
 from qwen3cli.backends.cpu.vector.staging import jit, staged
 from qwen3cli.backends.cpu.vector.target import ISA
 from qwen3cli.backends.cpu.vector.values import Floats, Halves, Longs, Tile, Words, times
 
 ROWS = ISA.tile_tokens
-PLANES = 4
 PLANE_STRIP, PLANE_SEGMENT = STRIP // PLANES, SEGMENT // PLANES
 HALF_STRIP = STRIP // 2
+FIXED_POINT = 2.0**22  # weights are added up as integers, so that their places do not matter
 NO_SCORE = -1e30
 SCORE_STRIDE = SEGMENT + STATE_EXTRA
 
@@ -76,8 +89,8 @@ def rotate_and_cache(
     query_scale = LOG2_E / math.sqrt(dim)  # so that softmax can use powers of two
     for unit in range(first, last):
         head, token = unit // token_count[0], unit % token_count[0]
-        position = step[token * TOKEN_FIELDS + TOKEN_POSITION]
-        angles = rope + position * dim  # cosines, then sines
+        cell = step[token * TOKEN_FIELDS + TOKEN_CELL]
+        angles = rope + step[token * TOKEN_FIELDS + TOKEN_POSITION] * dim  # cosines, then sines
         for member in range(group):
             query = q + token * stride + (head * group + member) * dim
             _norm_and_rotate(query, dim, q_gains, eps, angles, query_scale, queries + (unit * group + member) * dim)
@@ -85,8 +98,8 @@ def rotate_and_cache(
         _norm_and_rotate(key, dim, k_gains, eps, angles, 1.0, key)
 
         cache = cast(step[token * TOKEN_FIELDS + TOKEN_CACHE], "f16")
-        keys = cache + position // SEGMENT * segment_stride + layer_offset + head * 2 * SEGMENT * dim
-        place, plane = position % SEGMENT, dim * PLANE_SEGMENT
+        keys = cache + cell // SEGMENT * segment_stride + layer_offset + head * 2 * SEGMENT * dim
+        place, plane = cell % SEGMENT, dim * PLANE_SEGMENT
         for i in range(0, dim, STRIP):
             scatter(
                 keys + (place // STRIP * dim + i) * PLANE_STRIP + place % STRIP,
@@ -137,6 +150,15 @@ _tiles = any_height([_short_tile] * 2 + [_tall_tile] * (ROWS - 2))
 
 
 @jit
+def _hide(own_score: Floats, hidden: int) -> None:
+    """Blind a token of a tree to the other branches."""
+    while hidden:
+        if hidden & 1:
+            store(own_score, full(-math.inf, 1))
+        own_score, hidden = own_score + -1, hidden >> 1
+
+
+@jit
 def _softmax(scores: Floats, visible: int, length: int, summary: Floats) -> None:
     """Turn the first `visible` scores into weights and zero the rest. `summary` gets their peak and total."""
     peaks = full(NO_SCORE, STRIP)
@@ -144,13 +166,13 @@ def _softmax(scores: Floats, visible: int, length: int, summary: Floats) -> None
         if visible - i < STRIP:
             store(scores + i, keep_first(load(scores + i, STRIP), visible - i, -math.inf))
         peaks = maximum(peaks, load(scores + i, STRIP))
-    peak, totals = row_maxima(peaks), full(0.0, STRIP)
+    peak, totals = row_maxima(peaks), nearest_integer(full(0.0, STRIP))
     for i in range(0, length, STRIP):
         weights = exp2(load(scores + i, STRIP) - peak)
         store(scores + i, weights)
-        totals = totals + weights
+        totals = totals + nearest_integer(weights * FIXED_POINT)
     store(summary, peak)
-    store(summary + 1, row_sums(totals))
+    store(summary + 1, as_floats(row_sums(totals)) * (1 / FIXED_POINT))
 
 
 @jit
@@ -175,6 +197,7 @@ def _absorb(state: Floats, other: Floats, dim: int) -> None:
 
 @jit
 def _attend_segment(
+    step: Longs,
     queries: Floats,
     tokens: int,
     group: int,
@@ -206,7 +229,9 @@ def _attend_segment(
                 SCORE_STRIDE,
             )
     for token in range(tokens):
+        hidden = step[token * TOKEN_FIELDS + TOKEN_HIDDEN] if visible <= SEGMENT else 0
         for row in range(token * group, (token + 1) * group):
+            _hide(scores + row * SCORE_STRIDE + (visible + token - 1), hidden)
             _softmax(scores + row * SCORE_STRIDE, visible + token, length, partial + row * state_size + dim)
     for i in range(0, dim, STRIP):
         values = keys + dim * SEGMENT + i * PLANE_SEGMENT
@@ -251,22 +276,23 @@ def attend(
     for unit in range(first, last):
         head, run, part = unit // (runs * parts), unit // parts % runs, unit % parts
         token, tokens = run_starts[run], run_starts[run + 1] - run_starts[run]
-        position = step[token * TOKEN_FIELDS + TOKEN_POSITION]
+        cell = step[token * TOKEN_FIELDS + TOKEN_CELL]
         cache = cast(step[token * TOKEN_FIELDS + TOKEN_CACHE], "f16") + layer_offset + head * 2 * SEGMENT * dim
         own_queries = queries + (head * token_count[0] + token) * group * dim
         own_states = states + ((part * kv_heads + head) * token_count[0] + token) * group * state_size
         for row in range(tokens * group):
             _clear(own_states + row * state_size, dim)
-        segments = (position + tokens - 1) // SEGMENT + 1
+        segments = (cell + tokens - 1) // SEGMENT + 1
         for segment in range(part, segments if parts == 1 else min(part + 1, segments)):
             _attend_segment(
+                step + token * TOKEN_FIELDS,
                 own_queries,
                 tokens,
                 group,
                 dim,
                 cache + segment * segment_stride,
                 segment_stride if segment + 1 < segments else (2 * SEGMENT * dim - segment * segment_stride),
-                position + 1 - segment * SEGMENT,
+                cell + 1 - segment * SEGMENT,
                 scratch + worker * scratch_stride,
                 own_states,
             )

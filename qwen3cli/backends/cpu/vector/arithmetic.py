@@ -70,6 +70,7 @@ def sqrt(tile: Tile) -> Tile:
     return tile.map(_intrinsic("sqrt"))
 
 
+@staged
 def nearest_integer(tile: Tile) -> Tile:
     return (tile + ROUNDER).cast("bitcast", INT) - as_tile(ROUNDER).cast("bitcast", INT)
 
