@@ -8,30 +8,34 @@ import gguf
 import llama_cpp
 import torch
 
+from qwen3cli.checkpoint.catalog import SMALLEST_MODEL
 from qwen3cli.checkpoint.checkpoint import Checkpoint
+from qwen3cli.model.decoder import LanguageModel
+from qwen3cli.storage import cache_root
 
 FILE_TYPES = {"Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0, "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0}
 
 
-def gguf_file(checkpoint: Checkpoint, kind: str, folder: Path) -> Path:
-    """BF16, or llama.cpp's own quantisation of it."""
-    path = folder / f"{Path(checkpoint.name).name}-{checkpoint.version()}-{kind}.gguf"
+def gguf_file(model: LanguageModel, name: str, kind: str) -> Path:
+    """BF16, or llama.cpp's own quantisation of it. `name` must change when the weights do."""
+    path = cache_root() / "peers" / f"{name}-{kind}.gguf"
+    path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists():
         return path
     partial = path.with_suffix(".partial")
     if kind == "BF16":
-        _write_bf16(checkpoint, partial)
+        _write_bf16(model, partial)
     else:
         settings = llama_cpp.llama_model_quantize_default_params()
         settings.ftype = FILE_TYPES[kind]
-        source = gguf_file(checkpoint, "BF16", folder)
+        source = gguf_file(model, name, "BF16")
         if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(settings)):
             raise RuntimeError(f"llama.cpp could not quantise {source}")
     return partial.rename(path)
 
 
-def _write_bf16(checkpoint: Checkpoint, path: Path) -> None:
-    config = checkpoint.config
+def _write_bf16(model: LanguageModel, path: Path) -> None:
+    config = model.config
     architecture = gguf.MODEL_ARCH.QWEN3 if config.qk_norm else gguf.MODEL_ARCH.LLAMA
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
@@ -45,10 +49,10 @@ def _write_bf16(checkpoint: Checkpoint, path: Path) -> None:
     writer.add_value_length(config.head_dim)
     writer.add_rope_freq_base(config.rope_theta)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    _add_vocabulary(writer, checkpoint)
+    _add_vocabulary(writer, config.vocab_size)
 
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    for name, parameter in checkpoint.load_model().named_parameters():
+    for name, parameter in model.named_parameters():
         tensor, target = parameter.data, names.get_name(name, try_suffixes=(".weight",))
         if architecture == gguf.MODEL_ARCH.LLAMA and name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp's Llama turns neighbouring channels together, not the two halves of a head.
@@ -63,13 +67,15 @@ def _write_bf16(checkpoint: Checkpoint, path: Path) -> None:
     writer.close()
 
 
-def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
+    """SmolLM2's, padded to the size. The peers are given token ids, so only the end token matters."""
+    checkpoint = Checkpoint(SMALLEST_MODEL)
     tokenizer = json.loads((checkpoint.folder / "tokenizer.json").read_bytes())
     controls = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
     spellings = {i: text for text, i in tokenizer["model"]["vocab"].items()} | controls
-    ids = range(checkpoint.config.vocab_size)
+    ids = range(size)
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("qwen2" if checkpoint.config.qk_norm else "smollm")
+    writer.add_tokenizer_pre("smollm")
     writer.add_token_list([spellings.get(i, f"[PAD{i}]") for i in ids])
     writer.add_token_types([gguf.TokenType.CONTROL if i in controls else gguf.TokenType.NORMAL for i in ids])
     writer.add_token_merges(

@@ -39,6 +39,14 @@ def test_a_repeated_test_runs_all_its_tokens_again(test, tokens_run):
     assert loop.backend.tokens_run == tokens_run + 1  # and the last token of the depth, to leave the cache there
 
 
+def test_workload(tiny_folder, monkeypatch):
+    monkeypatch.setattr("qwen3cli.engine.workload.REPLY_TOKENS", 12)
+    report = json.loads(bench("-m", tiny_folder, "--workload", "-r", "1", "--json").stdout)
+    assert [row["kind"] for row in report["workload"]] == ["chat", "code", "maths", "editing"]
+    assert all(row["tokens_per_step"] >= 1 and row["gain"] > 0 for row in report["workload"])
+    assert "worst prompt" in bench("-m", tiny_folder, "--workload", "-r", "1").stdout
+
+
 def test_quality_ranks_the_formats(tiny_folder, tmp_path):
     (tmp_path / "text").write_text("Some text to predict, in more than one window. " * 15)
     figures = [

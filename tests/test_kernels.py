@@ -114,6 +114,23 @@ def test_logits_depend_on_neither_threads_nor_chunks_nor_company(library, tmp_pa
     assert np.array_equal(backend.logits()[:11], expected[120:131])
 
 
+def test_each_branch_of_a_tree_equals_that_branch_alone(library):
+    backend, history = CpuBackend(tiny.random_model(), {}, library, threads=3), tiny.random_tokens(150)
+    tokens, parents = tiny.random_tokens(40, 3), [(node * 7 % 11) % (node + 1) - 1 for node in range(40)]
+    backend.run([Span(cache := backend.new_cache(300), history, 0)])
+    backend.run([tree := Span(cache, tokens, 40, parents)])
+    logits, branches = torch.tensor(backend.logits()), tree.branches()
+    longest = max(branches[20:], key=len)
+    cache.keep_branch(tokens, longest)
+    after = next(backend.score(cache, [5]))
+    for node, branch in enumerate(branches):
+        assert torch.equal(logits[node], logits_in_chunks(backend, history + [tokens[each] for each in branch], 96)[-1])
+    assert torch.equal(after[0], logits_in_chunks(backend, [*history, *(tokens[each] for each in longest), 5], 96)[-1])
+    with pytest.raises(ValueError, match="cannot branch"):
+        cache.truncate(120)
+        backend.run([tree])
+
+
 @pytest.mark.parametrize(("bits", "tolerance"), [(8, 0.01), (4, 0.2)])
 def test_integer_sums_never_overflow(library, bits, tolerance):
     """Each token is parallel to a weight row, in patterns that make the 16-bit sums of AVX2 as large as they get."""

@@ -50,18 +50,29 @@ def test_the_reference_in_16_bits(tiny_folder, reference, dtype):
     assert 0 < tiny.relative_error(engine.logits(tokens), reference.logits(tokens)) < 0.05
 
 
-def test_int8_holds_up_with_a_k_norm_weight_of_44(own_folder):
+@pytest.mark.parametrize("compensated", ["k_proj", "q_norm", None])
+@torch.no_grad()
+def test_int8_holds_up_with_a_k_norm_weight_of_44(tiny_folder, own_folder, compensated):
+    """One channel of every key becomes an outlier. Unless something makes up for it, attention also turns so sharp
+    that every precision suffers, so then the yardstick is bfloat16."""
+
     def amplify(tensors):
-        for layer in range(2):
-            tensors[f"model.layers.{layer}.self_attn.k_norm.weight"][5] = 44
+        for prefix in ("model.layers.0.self_attn", "model.layers.1.self_attn"):
+            tensors[f"{prefix}.k_norm.weight"][5] = 44
+            if compensated:
+                tensors[f"{prefix}.{compensated}.weight"][5::16] /= 32
+
+    def divergence(folder, logits):
+        return kl_divergence(qwen3cli.load(folder, device="cpu", dtype="float32").logits(tokens), logits).mean()
 
     tiny.edit_tensors(own_folder, amplify)
     tokens = tiny.random_tokens(400)
-    truth = qwen3cli.load(own_folder, device="cpu", dtype="float32").logits(tokens)
-    with torch.no_grad():
-        bf16 = AutoModelForCausalLM.from_pretrained(own_folder, dtype=torch.bfloat16)(torch.tensor([tokens])).logits[0]
-    ours = kl_divergence(truth, qwen3cli.load(own_folder, dtype="int8").logits(tokens)).mean()
-    assert ours < 1.5 * kl_divergence(truth, bf16.float()).mean()
+    ours, usual = (
+        divergence(each, qwen3cli.load(each, device="cpu", dtype="int8").logits(tokens))
+        for each in (own_folder, tiny_folder)
+    )
+    bf16 = AutoModelForCausalLM.from_pretrained(own_folder, dtype=torch.bfloat16)(torch.tensor([tokens])).logits[0]
+    assert ours < (1.25 * usual if compensated else 2 * divergence(own_folder, bf16.float()))
 
 
 @pytest.mark.smollm

@@ -12,6 +12,7 @@ from qwen3cli.engine.speculation.odds import Guess, Odds
 from qwen3cli.engine.speculation.successors import SuccessorTable
 
 PACE_MEMORY = 0.9
+LEAST_CHANCE = 0.05  # below this, the odds are too uncertain to bet on
 
 
 @dataclass
@@ -35,14 +36,14 @@ class Draft:
 
 class Speculator:
     def __init__(self, successors: SuccessorTable | None = None, model: DraftModel | None = None) -> None:
-        self._successors, self.model = successors or SuccessorTable(), model
+        self.successors, self.model = successors or SuccessorTable(), model
         self.costs, self._odds = StepCosts(), Odds()
         self._lookups: WeakKeyDictionary[Generation, Lookup] = WeakKeyDictionary()
         self._gained = self._spent = 1.0  # running means of a step's tokens, and of its cost
 
     def lookup(self, generation: Generation) -> Lookup:
         if generation not in self._lookups:
-            self._lookups[generation] = Lookup(generation.tokens, generation.sampler, self._successors.after)
+            self._lookups[generation] = Lookup(generation.tokens, generation.sampler, self.successors.after)
         return self._lookups[generation]
 
     def draft(self, generation: Generation, most: int, most_in_tree: int) -> Draft:
@@ -53,7 +54,7 @@ class Speculator:
         path: list[int] = []
         chance = expected = 1.0
         while (size := len(draft.tokens)) < min(most, LONGEST_STEP):
-            price = pace * (curve[max(size, 2) + 1] - curve[max(size, 2)])
+            price = max(pace * (curve[max(size, 2) + 1] - curve[max(size, 2)]), LEAST_CHANCE)
             if chance > price:
                 for guess in self._guess(generation, draft, path, (chance - price) / pace):
                     heapq.heappush(frontier, (-chance * self._odds.chance(guess), size - 1, [*path, guess.token]))
