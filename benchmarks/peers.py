@@ -64,7 +64,7 @@ def transformers(model: LanguageModel, dtype: torch.dtype) -> Timer:
 
     @torch.inference_mode()
     def feed(tokens: list[int]) -> None:
-        theirs(torch.tensor([tokens]), past_key_values=caches[0], logits_to_keep=1)
+        theirs(torch.tensor([tokens]), cache=caches[0], logits_to_keep=1)
 
     return _timer(feed, rewind)
 

@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-PRIOR_WEIGHT = 12.0  # a guesser's own estimate counts as this many trials
-MEMORY = 0.99
+PRIOR_WEIGHT = 6.0  # a guesser's own estimate counts as this many trials
+MEMORY = 0.995
 
 
 class Guess(NamedTuple):
