@@ -2,6 +2,8 @@
 
 import ctypes
 import json
+import re
+from collections import defaultdict
 from pathlib import Path
 
 import gguf
@@ -37,6 +39,8 @@ def gguf_file(model: LanguageModel, name: str, kind: str) -> Path:
 def _write_bf16(model: LanguageModel, path: Path) -> None:
     config = model.config
     architecture = gguf.MODEL_ARCH.QWEN3 if config.qk_norm else gguf.MODEL_ARCH.LLAMA
+    if config.num_experts:
+        architecture = gguf.MODEL_ARCH.QWEN3MOE
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
     writer.add_block_count(config.num_hidden_layers)
@@ -49,15 +53,19 @@ def _write_bf16(model: LanguageModel, path: Path) -> None:
     writer.add_value_length(config.head_dim)
     writer.add_rope_freq_base(config.rope_theta)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if config.num_experts:
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
     _add_vocabulary(writer, config.vocab_size)
 
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        tensor, target = parameter.data, names.get_name(name, try_suffixes=(".weight",))
+    for name, tensor in _stacked_experts(model).items():
+        target = names.get_name(name, try_suffixes=(".weight",))
         if architecture == gguf.MODEL_ARCH.LLAMA and name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp's Llama turns neighbouring channels together, not the two halves of a head.
             tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        if tensor.ndim == 1:
+        if tensor.ndim == 1 or name.endswith("mlp.gate.weight"):
             writer.add_tensor(target, tensor.float().numpy())
         else:
             writer.add_tensor(target, tensor.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
@@ -65,6 +73,13 @@ def _write_bf16(model: LanguageModel, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _stacked_experts(model: LanguageModel) -> dict[str, torch.Tensor]:
+    groups = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        groups[re.sub(r"experts\.\d+", "experts", name)].append(parameter.data)
+    return {name: torch.stack(group) if "experts" in name else group[0] for name, group in groups.items()}
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:

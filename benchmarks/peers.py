@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from qwen3cli.checkpoint.config_file import config_to_json
 from qwen3cli.engine.benchmark import SpeedTest
 from qwen3cli.model.decoder import LanguageModel
 
@@ -52,9 +53,11 @@ def llama_cpp(path: Path, context: int, threads: int) -> Timer:
 
 
 def transformers(model: LanguageModel, dtype: torch.dtype) -> Timer:
-    from transformers import AutoModelForCausalLM, DynamicCache, Qwen3Config
+    from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
-    theirs = AutoModelForCausalLM.from_config(Qwen3Config(**vars(model.config)), dtype=dtype).eval()
+    theirs = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(**config_to_json(model.config, "bfloat16", [])), dtype=dtype
+    ).eval()
     theirs.load_state_dict(model.state_dict())
     caches = [DynamicCache()]
 

@@ -7,6 +7,7 @@ import argparse
 import re
 import statistics
 import time
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -30,8 +31,10 @@ def speed_test(text: str) -> SpeedTest:
 
 def contestants(arguments: argparse.Namespace, dtype: str) -> dict[str, peers.Timer]:
     threads, context = arguments.threads, max(test.context for test in arguments.tests)
-    loop = load_random_weights(arguments.model, device="cpu", dtype=dtype, threads=threads, context=context)
-    model = random_model(find_shape(arguments.model, None, False))
+    config = find_shape(arguments.model, None, False)
+    config = replace(config, num_hidden_layers=arguments.layers or config.num_hidden_layers)
+    loop = load_random_weights(config, device="cpu", dtype=dtype, threads=threads, context=context)
+    model = random_model(config)
     path = gguf_file(model, f"random-{fingerprint(model.config)}", GGUF_KINDS[dtype])
     # torch's bfloat16 products are many times slower than float32 on a processor without instructions for them.
     float_type = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
@@ -47,6 +50,7 @@ def main() -> None:
     names = ["llama.cpp", "openvino", "transformers"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="0.6b")
+    parser.add_argument("--layers", type=int, help="fewer than the model has")
     parser.add_argument("--dtypes", nargs="+", choices=GGUF_KINDS, default=["int8"])
     parser.add_argument(
         "--tests",

@@ -7,3 +7,7 @@ class Qwen3Error(Exception):
 
 class UsageError(Qwen3Error, ValueError):
     """An argument is wrong in itself. The command line exits with status 2."""
+
+
+class UnsupportedModel(Qwen3Error):
+    """Says what a checkpoint is or uses. Whoever knows its name adds that, and what to use instead."""

@@ -1,32 +1,34 @@
 import json
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 from transformers import AutoConfig
 
 from qwen3cli import Qwen3Error
 from qwen3cli.checkpoint.catalog import KNOWN_MODELS, find_known
+from qwen3cli.checkpoint.config_file import config_from_json
 from qwen3cli.checkpoint.weights import empty_model
 from qwen3cli.model.config import Qwen3Config
 from tests.tiny import CONFIG
 
-REFUSED = {
-    "DeepSeek-R1-0528-Qwen3-8B": "yarn",
-    "Qwen3-235B-A22B": "qwen3_moe",
-    "Qwen3-30B-A3B": "qwen3_moe",
-    "Qwen3-30B-A3B-FP8": "qwen3_moe",
-    "Qwen3-30B-A3B-Thinking-2507-transformers5": "qwen3_moe",
-    "Qwen3-32B-AWQ": "(?i)awq",
-    "Qwen3-32B-FP8": "fp8",
-    "Qwen3.5-27B": "qwen3_5",
-}
+REFUSED = {"Qwen3-32B-AWQ": "AWQ", "Qwen3.5-27B": "qwen3_5"}
 
 
 def read(folder):
-    return Qwen3Config.from_dict(json.loads((folder / "config.json").read_bytes()))
+    return config_from_json(json.loads((folder / "config.json").read_bytes()))
 
 
-def shapes(model):
-    return {name: parameter.shape for name, parameter in model.named_parameters()}
+def sizes(model):
+    """With experts added up, as transformers stacks them."""
+    totals = Counter()
+    for name, parameter in model.named_parameters():
+        totals[name.partition(".experts.")[0]] += parameter.numel()
+    return totals
+
+
+def one_layer(config):
+    return empty_model(replace(config, num_hidden_layers=1))
 
 
 def test_every_real_config_is_read_as_transformers_does_or_refused(assets):
@@ -41,8 +43,11 @@ def test_every_real_config_is_read_as_transformers_does_or_refused(assets):
                 read(folder)
             continue
         ours, theirs = read(folder), AutoConfig.from_pretrained(folder)
+        assert ours.num_hidden_layers == theirs.num_hidden_layers
+        assert bool(ours.yarn) == (theirs.rope_parameters["rope_type"] == "yarn")
+        theirs.num_hidden_layers, theirs.quantization_config = 1, None
         with torch.device("meta"):
-            assert shapes(empty_model(ours)) == shapes(AutoModelForCausalLM.from_config(theirs)), folder.name
+            assert sizes(one_layer(ours)) == sizes(AutoModelForCausalLM.from_config(theirs)), folder.name
         assert ours.rope_theta == theirs.rope_parameters["rope_theta"]
         assert (ours.rms_norm_eps, ours.max_position_embeddings) == (
             theirs.rms_norm_eps,
@@ -55,7 +60,8 @@ def test_the_catalog_has_the_real_shapes(assets):
     present = [model for model in KNOWN_MODELS if folders[model.short_name].exists()]
     assert len(present) >= 10
     for model in present:
-        assert shapes(empty_model(Qwen3Config(**model.shape))) == shapes(empty_model(read(folders[model.short_name])))
+        listed, real = Qwen3Config(**model.shape), read(folders[model.short_name])
+        assert (sizes(one_layer(listed)), listed.matrix_weights()) == (sizes(one_layer(real)), real.matrix_weights())
 
 
 @pytest.mark.parametrize("name", ["4b-instruct", "4B-Instruct", "Qwen3-4B-Instruct-2507"])
@@ -81,4 +87,4 @@ def test_short_names(name):
 )
 def test_what_is_not_implemented_is_refused_by_name(changes, named):
     with pytest.raises(Qwen3Error, match=named):
-        Qwen3Config.from_dict(CONFIG | changes)
+        config_from_json(CONFIG | changes)

@@ -33,6 +33,9 @@ if INSTRUCTION_SETS["avx512-vnni"] in ABSENT:
 
 SHAPES = {
     "qwen3": {},
+    "experts": tiny.EXPERTS,
+    "experts in one layer, not renormalised": tiny.EXPERTS
+    | {"num_experts": 5, "num_experts_per_tok": 4, "norm_topk_prob": False, "mlp_only_layers": [1]},
     "one KV head, biases": {
         "model_type": "qwen2",
         "num_attention_heads": 7,
@@ -91,12 +94,16 @@ def test_logits_are_close_to_the_reference(library, tmp_path, shape, dtype, bits
     model, tokens = tiny.random_model(dtype, **SHAPES[shape]), tiny.random_tokens(300)
     expected = logits_in_chunks(ReferenceBackend(copy.deepcopy(model).float()), tokens, 300)
     backend = CpuBackend(model, pack(model, library, bits, tmp_path), library, threads=2)
-    assert (logits_in_chunks(backend, tokens, 300) - expected).norm() / expected.norm() < tolerance
+    errors = (logits_in_chunks(backend, tokens, 300) - expected).norm(dim=1) / expected.norm(dim=1)
+    # Where two experts nearly tie, the least error swaps them.
+    assert errors.quantile(0.8 if model.config.num_experts else 1.0) < tolerance * 1.5
+    assert errors.median() < tolerance
 
 
+@pytest.mark.parametrize("shape", ["qwen3", "experts"])
 @pytest.mark.parametrize("bits", [0, 8, 4])
-def test_logits_depend_on_neither_threads_nor_chunks_nor_company(library, tmp_path, bits):
-    model, tokens = tiny.random_model(), tiny.random_tokens(400)
+def test_logits_depend_on_neither_threads_nor_chunks_nor_company(library, tmp_path, shape, bits):
+    model, tokens = tiny.random_model(**SHAPES[shape]), tiny.random_tokens(400)
     packed = pack(model, library, bits, tmp_path)
     expected = logits_in_chunks(CpuBackend(model, packed, library, threads=1), tokens, 400)
     for threads, size in [(1, 1), (2, 7), (3, 33), (5, 2), (16, 95)]:

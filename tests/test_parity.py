@@ -13,9 +13,19 @@ from qwen3cli.quant.fidelity import kl_divergence
 from tests import tiny
 
 ODD = {"hidden_size": 52, "intermediate_size": 77, "num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 14}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}
 VARIANTS = {
     "qwen3": ODD,
     "qwen3 tied, with biases": ODD | {"tie_word_embeddings": True, "attention_bias": True},
+    "experts": ODD | tiny.EXPERTS | {"moe_intermediate_size": 28},
+    "experts in every other layer, not renormalised": ODD
+    | tiny.EXPERTS
+    | {"decoder_sparse_step": 2, "norm_topk_prob": False},
+    "yarn": ODD | {"rope_scaling": YARN},
+    "yarn with every option": ODD
+    | {
+        "rope_scaling": YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False, "mscale": 1.5, "mscale_all_dim": 0.5}
+    },
     "qwen2": {"model_type": "qwen2", "hidden_size": 60, "head_dim": None, "num_key_value_heads": 1},
     "llama with biases": ODD | {"model_type": "llama", "hidden_size": 54, "attention_bias": True, "mlp_bias": True},
 }

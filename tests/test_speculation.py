@@ -89,6 +89,7 @@ def test_copied_text_takes_few_steps(tiny_folder, steady_costs):
 def test_drafts_shrink_when_they_miss(tiny_folder, steady_costs):
     noise = "".join(np.random.default_rng(0).choice([chr(code) for code in range(33, 127)], 2000))
     engine = scripted_engine(tiny_folder, noise)
+    engine.loop.speculator.costs.curve = [0.9 + tokens / 10 for tokens in range(40)]
     assert engine.generate("?").text == noise
     assert engine.backend.tokens_run < 1.25 * len(noise)
 

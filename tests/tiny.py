@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from qwen3cli.checkpoint.config_file import config_from_json
 from qwen3cli.checkpoint.weights import empty_model, fill_model
-from qwen3cli.model.config import Qwen3Config
 
 END_OF_TEXT, START, END, THINK, END_THINK = range(256, 261)
 TOKENS = 261
@@ -26,6 +26,14 @@ CONFIG = {
     "rope_theta": 5000,
     "tie_word_embeddings": False,
     "eos_token_id": END,
+}
+
+EXPERTS = {
+    "model_type": "qwen3_moe",
+    "num_experts": 10,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 96,
+    "norm_topk_prob": True,
 }
 
 HYBRID_TEMPLATE = (
@@ -49,7 +57,7 @@ def random_tensors(config, dtype=torch.bfloat16, seed=0):
 
 
 def random_model(dtype=torch.bfloat16, **changes):
-    config = Qwen3Config.from_dict(CONFIG | changes)
+    config = config_from_json(CONFIG | changes)
     return fill_model(empty_model(config), random_tensors(config, dtype))
 
 
@@ -68,7 +76,7 @@ def write_checkpoint(folder, dtype=torch.bfloat16, template=HYBRID_TEMPLATE, **c
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIG | changes))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [END, END_OF_TEXT]}))
-    save_file(random_tensors(Qwen3Config.from_dict(CONFIG | changes), dtype), folder / "model.safetensors")
+    save_file(random_tensors(config_from_json(CONFIG | changes), dtype), folder / "model.safetensors")
     write_tokenizer(folder, template)
     return folder
 

@@ -11,6 +11,7 @@ from qwen3cli.backends.cpu.backend import unsupported_shape
 from qwen3cli.backends.cpu.loading import load_cpu_backend
 from qwen3cli.backends.reference import ReferenceBackend
 from qwen3cli.backends.source import ModelSource
+from qwen3cli.checkpoint.deferred import materialize
 from qwen3cli.checkpoint.weights import FLOAT_TYPES
 from qwen3cli.errors import Qwen3Error, UsageError
 from qwen3cli.model.config import Qwen3Config
@@ -77,7 +78,7 @@ def _natural_float_type(device: str) -> str:
 def load_backend(source: ModelSource, placement: Placement, threads: int, progress: Progress) -> Backend:
     torch.set_num_threads(threads)
     if placement.dtype in FLOAT_TYPES:
-        source.model.to(placement.device, FLOAT_TYPES[placement.dtype])
+        materialize(source.model, placement.device, FLOAT_TYPES[placement.dtype])
     if placement.backend == "numba":
         return load_cpu_backend(source, placement.dtype, threads, progress)
     return ReferenceBackend(source.model)

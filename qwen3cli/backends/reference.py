@@ -71,7 +71,7 @@ class ReferenceBackend(Backend):
         self.device, self.dtype = str(self._head.device), str(self._head.dtype).removeprefix("torch.")
         self.hardware = torch.cuda.get_device_name(self.device) if self._head.is_cuda else platform.machine()
         self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
-        self.streamed_bytes = sum(parameter.nbytes for parameter in model.model.layers.parameters()) + self._head.nbytes
+        self.streamed_bytes = model.config.matrix_weights(per_token=True) * self._head.itemsize
         self.cache_bytes_per_token = model.config.cache_values_per_token * self._head.itemsize
 
     def new_cache(self, capacity: int) -> KVCache:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qwen3cli.model.decoder import LanguageModel
 from qwen3cli.quant.calibration import Samples
-from qwen3cli.storage import model_entry
+from qwen3cli.storage import fingerprint, model_entry
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class ModelSource:
     name: str
     version: str  # packed weights are rebuilt when this changes
     samples: Callable[[], Samples]  # called only to pack
+    adapter: str | None = None
 
-    @property
-    def cache_entry(self) -> Path:
-        return model_entry(self.name)
+    def cache_entry(self, what: str) -> Path:
+        return model_entry(self.name) / (f"{what}-lora-{fingerprint(self.adapter)}" if self.adapter else what)

@@ -25,6 +25,7 @@ def _shape(layers: int, hidden: int, heads: int, inner: int, *, tied: bool = Fal
     }
 
 
+_EXPERTS = {"num_key_value_heads": 4, "num_experts": 128}
 _SHAPES = {
     "0.6B": _shape(28, 1024, 16, 3072, tied=True),
     "1.7B": _shape(28, 2048, 16, 6144, tied=True),
@@ -32,12 +33,14 @@ _SHAPES = {
     "8B": _shape(36, 4096, 32, 12288),
     "14B": _shape(40, 5120, 40, 17408),
     "32B": _shape(64, 5120, 64, 25600),
+    "30B-A3B": _shape(48, 2048, 32, 6144) | _EXPERTS | {"moe_intermediate_size": 768},
+    "235B-A22B": _shape(94, 4096, 64, 12288) | _EXPERTS | {"moe_intermediate_size": 1536},
 }
 _VARIANTS = {
     "": list(_SHAPES),
-    "-Instruct-2507": ["4B"],
-    "-Thinking-2507": ["4B"],
-    "-Base": ["0.6B", "1.7B", "4B", "8B", "14B"],
+    "-Instruct-2507": ["4B", "30B-A3B", "235B-A22B"],
+    "-Thinking-2507": ["4B", "30B-A3B", "235B-A22B"],
+    "-Base": ["0.6B", "1.7B", "4B", "8B", "14B", "30B-A3B"],
 }
 
 KNOWN_MODELS = [

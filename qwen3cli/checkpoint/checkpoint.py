@@ -1,42 +1,52 @@
 """A checkpoint, wherever it comes from."""
 
 import os
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from qwen3cli.checkpoint import files
-from qwen3cli.checkpoint.catalog import chosen_name, find_known
-from qwen3cli.checkpoint.weights import empty_model, fill_model, map_tensors
-from qwen3cli.errors import Qwen3Error
-from qwen3cli.model.config import Qwen3Config
+from qwen3cli.checkpoint.catalog import DEFAULT_MODEL, chosen_name, find_known
+from qwen3cli.checkpoint.config_file import config_from_json
+from qwen3cli.checkpoint.layouts import apply_fp8_scales, split_experts
+from qwen3cli.checkpoint.location import Location
+from qwen3cli.checkpoint.lora import Adapter
+from qwen3cli.checkpoint.weights import Model, empty_model, fill_model, map_tensors, tie_head
+from qwen3cli.errors import Qwen3Error, UnsupportedModel
 from qwen3cli.model.decoder import LanguageModel
 from qwen3cli.progress import Progress, no_progress
 from qwen3cli.storage import fingerprint
+
+FORMAT_SUFFIX = re.compile(r"[-_.](gguf|awq|gptq|mlx|bnb|i?q\d|\d+bit|bf16|f16).*", re.IGNORECASE)
 
 
 class Checkpoint:
     """Opening one reads its config. The weights are fetched when `load_model` needs them."""
 
     def __init__(
-        self, model: str | os.PathLike[str] | None, revision: str | None = None, offline: bool = False
+        self,
+        model: str | os.PathLike[str] | None,
+        revision: str | None = None,
+        offline: bool = False,
+        lora: str | os.PathLike[str] | None = None,
     ) -> None:
         name = chosen_name(model)
-        path, known = Path(os.path.expanduser(name)), find_known(name)
-        self._repository = None
-        if os.path.isdir(path) and (not known or (path / files.CONFIG).exists()):
-            self.folder = path.resolve()
-            self.name = str(self.folder)
-        elif os.path.exists(path) and not known:
-            raise Qwen3Error(
-                f"{name} is a file. Pass the folder that holds {files.CONFIG} and the safetensors weights."
+        try:
+            self._location = Location(
+                name, revision, offline, files.SMALL_FILES, [files.CONFIG, files.TOKENIZER], files.weight_files
             )
-        else:
-            from qwen3cli.checkpoint.hub import HubRepository  # slow to import, and a folder does without
-
-            self._repository = HubRepository(known.hub_id if known else name, revision, offline)
-            self.folder, self.name = self._repository.folder, self._repository.name
-        self._raw_config = files.read_json(self.folder / files.CONFIG)
-        self.config = Qwen3Config.from_dict(self._raw_config)
+            self._raw_config = files.read_json(self._location.folder / files.CONFIG)
+            self.config = config_from_json(self._raw_config)
+        except UnsupportedModel as error:
+            original = find_known(FORMAT_SUFFIX.sub("", Path(name).name))
+            instead = original.hub_id if original else f"a Qwen3 text model in safetensors, such as {DEFAULT_MODEL},"
+            raise Qwen3Error(f"{name} {error}.\nUse {instead} instead; --dtype int4 makes it small.") from None
+        try:
+            self.adapter = Adapter(lora, offline) if lora else None
+        except UnsupportedModel as error:
+            raise Qwen3Error(f"The adapter {lora} {error}. Save it as safetensors.") from None
+        self.folder, self.name = self._location.folder, self._location.name
 
     @property
     def generation_config(self) -> dict[str, Any]:
@@ -44,22 +54,25 @@ class Checkpoint:
 
     @property
     def end_tokens(self) -> set[int]:
-        """Those of both configs, each of which may give a number or a list."""
-        named = [source.get("eos_token_id") for source in (self._raw_config, self.generation_config)]
-        return {
-            token for each in named for token in (each if isinstance(each, list) else [each]) if isinstance(token, int)
-        }
+        """Those of both configs."""
+        return files.token_set(self.config.eos_token_id) | files.token_set(self.generation_config.get("eos_token_id"))
 
     def load_model(self, progress: Progress = no_progress) -> LanguageModel:
         """The model over the mapped files, in their own precision."""
-        if self._repository:
-            self._repository.download_weights(progress)
-        return fill_model(empty_model(self.config), map_tensors(self._weight_paths()))
+        return self.fill(empty_model(self.config), progress)
+
+    def fill(self, model: Model, progress: Progress = no_progress) -> Model:
+        tensors = split_experts(map_tensors(self._location.fetch_weights(progress)))
+        rows, columns = (self._raw_config.get("quantization_config") or {}).get("weight_block_size") or (128, 128)
+        weights = apply_fp8_scales(tensors, (rows, columns))
+        if self.adapter:
+            tie_head(weights, self.config)  # first, so that the adapter can change one of the two alone
+            self.adapter.merge_into(weights, progress)
+        return fill_model(model, weights)
 
     def version(self) -> str:
-        """Changes whenever the weights or their meaning do, also in place."""
-        stats = [path.stat() for path in self._weight_paths()]
-        return fingerprint(self.config, [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
-
-    def _weight_paths(self) -> list[Path]:
-        return [self.folder / name for name in files.weight_files(self.folder)]
+        """Changes whenever the weights or their meaning do. The length of the context is no part of that."""
+        adapter = self.adapter and (self.adapter.location.weights_version(), self.adapter.config)
+        return fingerprint(
+            replace(self.config, yarn=None, max_position_embeddings=1), self._location.weights_version(), adapter
+        )

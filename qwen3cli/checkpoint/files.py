@@ -1,10 +1,11 @@
 """The files of a checkpoint folder. Nothing in one is ever run or unpickled."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from qwen3cli.errors import Qwen3Error
+from qwen3cli.errors import Qwen3Error, UnsupportedModel
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -13,7 +14,23 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
-SMALL_FILES = [CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, WEIGHT_INDEX]
+TEXT_FILES = [GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE]
+SMALL_FILES = [CONFIG, WEIGHT_INDEX, *TEXT_FILES]
+
+
+def refuse_other_formats(names: Iterable[str]) -> None:
+    suffixes = {Path(name).suffix.lower() for name in names}
+    if ".safetensors" in suffixes:
+        return
+    if ".gguf" in suffixes:
+        raise UnsupportedModel("is in GGUF, the format of llama.cpp, which is not supported")
+    if suffixes & {".bin", ".pt", ".pth"}:
+        raise UnsupportedModel("holds pickled weights, which are never loaded because a pickle can run code")
+
+
+def token_set(value: Any) -> set[int]:
+    """A config may name one token, several or none."""
+    return {token for token in (value if isinstance(value, list | tuple) else [value]) if isinstance(token, int)}
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

@@ -1,17 +1,20 @@
 """Memory-mapped tensors, checked against the model that they fill."""
 
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from qwen3cli.checkpoint.deferred import Deferred, DeferredLinear, Weights, value_of
 from qwen3cli.errors import Qwen3Error
 from qwen3cli.model.config import Qwen3Config
 from qwen3cli.model.decoder import LanguageModel
 
 FLOAT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+Model = TypeVar("Model", bound=LanguageModel)
 
 
 def map_tensors(paths: list[Path]) -> dict[str, Tensor]:
@@ -33,25 +36,39 @@ def empty_model(config: Qwen3Config) -> LanguageModel:
         return LanguageModel(config)
 
 
-def fill_model(model: LanguageModel, tensors: dict[str, Tensor]) -> LanguageModel:
-    """Make the tensors the model's parameters, without copying. Every one must have its place, and every place one."""
-    parameters = {name: nn.Parameter(tensor, requires_grad=False) for name, tensor in tensors.items()}
-    if model.config.tie_word_embeddings and EMBEDDING in parameters:
-        parameters.setdefault(HEAD, parameters[EMBEDDING])
-    places = dict(model.named_parameters(remove_duplicate=False))
-    if missing := [name for name in places if name not in parameters]:
+def tie_head(weights: Weights, config: Qwen3Config) -> None:
+    """A tied model may store its head again, or not."""
+    if config.tie_word_embeddings and EMBEDDING in weights:
+        weights.setdefault(HEAD, weights[EMBEDDING])
+
+
+def fill_model(model: Model, weights: Weights) -> Model:
+    """Make the weights the model's parameters, without copying. Every one must have its place, and every place one."""
+    tie_head(weights, model.config)
+    places, modules = dict(model.named_parameters(remove_duplicate=False)), dict(model.named_modules())
+    if missing := [name for name in places if name not in weights]:
         raise Qwen3Error(f"The checkpoint lacks {_some(missing)}.")
-    if extra := [name for name in parameters if name not in places]:
+    if extra := [name for name in weights if name not in places]:
         raise Qwen3Error(f"The checkpoint holds {_some(extra)}, for which the model has no place.")
-    for name, parameter in parameters.items():
-        if parameter.shape != places[name].shape:
+    deferred = {}
+    for name, weight in weights.items():
+        if weight.shape != places[name].shape:
             raise Qwen3Error(
-                f"{name} has the shape {list(parameter.shape)}, but the config gives {list(places[name].shape)}."
+                f"{name} has the shape {list(weight.shape)}, but the config gives {list(places[name].shape)}."
             )
-        if parameter.dtype not in FLOAT_TYPES.values():
-            raise Qwen3Error(f"{name} has the type {parameter.dtype}; only {', '.join(FLOAT_TYPES)} can be loaded.")
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, parameter)
+        if isinstance(weight, Deferred) and owner.endswith("_proj"):
+            deferred[owner] = weight
+            continue
+        if (tensor := value_of(weight)).dtype not in FLOAT_TYPES.values():
+            raise Qwen3Error(
+                f"{name} has the type {tensor.dtype}; only {', '.join(FLOAT_TYPES)} and FP8 can be loaded."
+            )
+        setattr(modules[owner], attribute, nn.Parameter(tensor, requires_grad=False))
+    for owner, weight in deferred.items():
+        model.set_submodule(owner, DeferredLinear(weight, modules[owner].bias))
+    if weights[HEAD] is weights[EMBEDDING]:
+        model.lm_head.weight = model.model.embed_tokens.weight
     return model
 
 

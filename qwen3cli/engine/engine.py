@@ -124,7 +124,7 @@ class Engine:
             way_out = (
                 "Raise --context"
                 if tokens + reserve <= limit
-                else f"Shorten it: --context can be at most {limit} for this model"
+                else f"Shorten it: without --yarn, --context can be at most {limit}"
             )
             raise Qwen3Error(
                 f"The prompt has {tokens} tokens, and the context holds {self.context}, the reply included. {way_out}."

@@ -9,6 +9,7 @@ from qwen3cli.backends.base import Backend
 from qwen3cli.backends.choice import choose_placement, load_backend
 from qwen3cli.backends.source import ModelSource
 from qwen3cli.checkpoint.checkpoint import Checkpoint
+from qwen3cli.checkpoint.config_file import stretch_context
 from qwen3cli.checkpoint.random_weights import find_shape, random_model
 from qwen3cli.engine.engine import Engine
 from qwen3cli.engine.loop import Loop
@@ -17,6 +18,7 @@ from qwen3cli.engine.speculation.draft_model import DraftModel
 from qwen3cli.engine.speculation.speculator import Speculator
 from qwen3cli.engine.speculation.successors import load_successors
 from qwen3cli.errors import Qwen3Error, UsageError
+from qwen3cli.model.config import Qwen3Config
 from qwen3cli.progress import Progress, no_progress
 from qwen3cli.quant.calibration import Samples
 from qwen3cli.quant.samples import CALIBRATION_CHAT, CHECK_CHAT
@@ -40,13 +42,17 @@ def load(
     backend: str = "auto",
     threads: int | None = None,
     context: int | None = None,
+    yarn: bool = False,
+    lora: str | os.PathLike[str] | None = None,
     draft: str | os.PathLike[str] | None = None,
     progress: Progress = no_progress,
 ) -> Engine:
     """Download and prepare a model if that is still to do, and load it. The keywords mirror the flags."""
     started = time.perf_counter()
     threads = choose_threads(threads)
-    checkpoint = Checkpoint(model, revision, offline)
+    checkpoint = Checkpoint(model, revision, offline, lora)
+    if yarn:
+        checkpoint.config = stretch_context(checkpoint.config, context)
     check_context(context, checkpoint.config.max_position_embeddings)
     placement = choose_placement(checkpoint.config, device, backend, dtype)
     prompter = _read_prompter(checkpoint)
@@ -91,11 +97,12 @@ def _source(checkpoint: Checkpoint, prompter: Prompter, progress: Progress) -> M
         longest = min(SAMPLE_TOKENS, checkpoint.config.max_position_embeddings)
         return Samples(*(prompter.chat(chat).ids[:longest] for chat in (CALIBRATION_CHAT, CHECK_CHAT)))
 
-    return ModelSource(checkpoint.load_model(progress), checkpoint.name, checkpoint.version(), samples)
+    adapter = checkpoint.adapter.location.name if checkpoint.adapter else None
+    return ModelSource(checkpoint.load_model(progress), checkpoint.name, checkpoint.version(), samples, adapter)
 
 
 def load_random_weights(
-    model: str | os.PathLike[str] | None = None,
+    model: Qwen3Config | str | os.PathLike[str] | None = None,
     *,
     revision: str | None = None,
     offline: bool = False,
@@ -129,7 +136,10 @@ def choose_threads(threads: int | None) -> int:
 
 def check_context(context: int | None, limit: int) -> None:
     if context is not None and not (isinstance(context, int) and 2 <= context <= limit):
-        raise UsageError(f"--context must be from 2 to {limit} for this model, not {context!r}.")
+        raise UsageError(
+            f"--context must be from 2 to {limit} for this model, not {context!r}. "
+            "--yarn allows up to four times its native length."
+        )
 
 
 def fitting_context(backend: Backend, wanted: int | None) -> int:

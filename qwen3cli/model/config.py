@@ -1,4 +1,4 @@
-"""A model's shape, and how to read it from `config.json`."""
+"""A model's shape."""
 
 import math
 from dataclasses import dataclass, fields
@@ -6,9 +6,37 @@ from typing import Any
 
 from qwen3cli.errors import Qwen3Error
 
-MODEL_TYPES = ("qwen3", "qwen2", "llama")
 LARGEST_SIZE = 1 << 24
-MOST_LAYERS = 1024
+MOST_LAYERS, MOST_EXPERTS = 1024, 1 << 16  # the experts of all layers
+
+
+def _check_fields(config: Any) -> None:
+    for field in fields(config):
+        value, least = getattr(config, field.name), 0 if field.default == 0 else 1
+        if field.type is int and not (type(value) is int and least <= value <= LARGEST_SIZE):
+            wanted = f"a whole number from {least} to {LARGEST_SIZE}"
+        elif field.type is float and not (type(value) in (int, float) and 0 < value < math.inf):
+            wanted = "a positive number"
+        elif field.type is bool and not isinstance(value, bool):
+            wanted = "true or false"
+        else:
+            continue
+        raise Qwen3Error(f"The config's {field.name} must be {wanted}, not {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Yarn:
+    """Stretches RoPE to `factor` times the length that the model was trained on."""
+
+    factor: float
+    original_max_position_embeddings: int
+    attention_factor: float  # scales queries and keys alike
+    beta_fast: float = 32.0  # a pair that turns more often than this in the original length is left alone
+    beta_slow: float = 1.0  # one that turns less often is slowed by the whole factor
+    truncate: bool = True
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,87 +53,53 @@ class Qwen3Config:
     max_position_embeddings: int = 40960
     rms_norm_eps: float = 1e-6
     rope_theta: float = 1e6
+    yarn: Yarn | None = None
+    initializer_range: float = 0.02
+    eos_token_id: int | list[int] | None = None
+
     tie_word_embeddings: bool = False
     qk_norm: bool = True
     attention_bias: bool = False  # on Q, K, V and the output
     qkv_bias: bool = False  # on Q, K and V alone, as in Qwen2
-    mlp_bias: bool = False
+    mlp_bias: bool = False  # not in experts
+
+    num_experts: int = 0  # with any, each layer has a mixture of experts for its MLP
+    num_experts_per_tok: int = 8
+    moe_intermediate_size: int = 768
+    norm_topk_prob: bool = True
+    mlp_only_layers: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type is int and not (type(value) is int and 0 < value <= LARGEST_SIZE):
-                raise Qwen3Error(
-                    f"The config's {field.name} must be a whole number from 1 to {LARGEST_SIZE}, not {value!r}."
-                )
-            if field.type is float and not (type(value) in (int, float) and 0 < value < math.inf):
-                raise Qwen3Error(f"The config's {field.name} must be a positive number, not {value!r}.")
-            if field.type is bool and not isinstance(value, bool):
-                raise Qwen3Error(f"The config's {field.name} must be true or false, not {value!r}.")
-        if self.num_hidden_layers > MOST_LAYERS:
-            raise Qwen3Error(f"The config's num_hidden_layers is {self.num_hidden_layers}; the limit is {MOST_LAYERS}.")
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise Qwen3Error("The config's num_attention_heads must be a multiple of num_key_value_heads.")
-        if self.head_dim % 2:
-            raise Qwen3Error("The config's head_dim must be even, because RoPE turns pairs of channels.")
+        _check_fields(self)
+        rules = {
+            f"num_hidden_layers must be at most {MOST_LAYERS}": self.num_hidden_layers <= MOST_LAYERS,
+            f"num_experts must be at most {MOST_EXPERTS} in all": self.num_hidden_layers * self.num_experts
+            <= MOST_EXPERTS,
+            "num_attention_heads must be a multiple of num_key_value_heads": self.num_attention_heads
+            % self.num_key_value_heads
+            == 0,
+            "head_dim must be even, because RoPE turns pairs of channels": self.head_dim % 2 == 0,
+            "num_experts_per_tok must be at most num_experts": not 0 < self.num_experts < self.num_experts_per_tok,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise Qwen3Error(f"The config's {rule}.")
 
     @property
     def cache_values_per_token(self) -> int:
         return 2 * self.num_hidden_layers * self.num_key_value_heads * self.head_dim
 
-    @classmethod
-    def from_dict(cls, source: dict[str, Any]) -> "Qwen3Config":
-        """Read any spelling that transformers has written, and refuse by name what is not implemented."""
-        _refuse_unimplemented(source)
-        model_type = source["model_type"]
-        values = {field.name: source[field.name] for field in fields(cls) if source.get(field.name) is not None}
-        for name in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"):
-            if not isinstance(values.get(name), int) or values[name] <= 0:
-                raise Qwen3Error(f"The config's {name} must be a positive whole number, not {values.get(name)!r}.")
-        values.setdefault("num_key_value_heads", values["num_attention_heads"])
-        if model_type != "qwen3":
-            values.setdefault("head_dim", values["hidden_size"] // values["num_attention_heads"])
-        values.update(
-            rope_theta=_rope(source).get("rope_theta", source.get("rope_theta", 10000.0)),
-            qk_norm=model_type == "qwen3",
-            qkv_bias=model_type == "qwen2",
-            attention_bias=model_type != "qwen2" and values.get("attention_bias", False),
-            mlp_bias=model_type == "llama" and values.get("mlp_bias", False),
+    def matrix_weights(self, *, per_token: bool = False) -> int:
+        """The weights in all linear layers and the head, or those that one token goes through."""
+        attention = 2 * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
+        mixture = self.num_experts + 3 * self.moe_intermediate_size * (
+            self.num_experts_per_tok if per_token else self.num_experts
         )
-        return cls(**values)
+        mlps = (
+            mixture if self.has_experts(layer) else 3 * self.intermediate_size
+            for layer in range(self.num_hidden_layers)
+        )
+        return self.hidden_size * (self.num_hidden_layers * attention + sum(mlps) + self.vocab_size)
 
-
-def _rope(source: dict[str, Any]) -> dict[str, Any]:
-    rope = source.get("rope_scaling") or source.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise Qwen3Error(f"The config's RoPE settings must be an object, not {rope!r}.")
-    return rope
-
-
-def _refuse_unimplemented(source: dict[str, Any]) -> None:
-    def refuse(what: str) -> None:
-        raise Qwen3Error(f"This checkpoint uses {what}, which is not supported. Use one such as Qwen/Qwen3-0.6B.")
-
-    if source.get("model_type") not in MODEL_TYPES:
-        refuse(f"the model type {source.get('model_type')!r}")
-    if quantization := source.get("quantization_config"):
-        refuse(f"{quantization.get('quant_method')} quantisation")
-    rope = _rope(source)
-    if (rope_type := rope.get("rope_type", rope.get("type", "default"))) != "default":
-        refuse(f"the RoPE type {rope_type!r}")
-    if rope.get("partial_rotary_factor", source.get("partial_rotary_factor")) not in (None, 1):
-        refuse("RoPE on part of each head (partial_rotary_factor)")
-    if (activation := source.get("hidden_act", "silu")) not in ("silu", "swish"):
-        refuse(f"the activation {activation!r}")
-    if _has_sliding_window(source):
-        refuse("sliding-window attention")
-
-
-def _has_sliding_window(source: dict[str, Any]) -> bool:
-    if layer_types := source.get("layer_types"):
-        return any(kind != "full_attention" for kind in layer_types)
-    return bool(
-        source.get("use_sliding_window")
-        and source.get("sliding_window", 4096)
-        and source.get("max_window_layers", 28) < source.get("num_hidden_layers", 0)
-    )
+    def has_experts(self, layer: int) -> bool:
+        return self.num_experts > 0 and layer not in self.mlp_only_layers

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from qwen3cli.model.config import Qwen3Config
 from qwen3cli.model.operations import Operations
@@ -53,6 +54,20 @@ class MLP(nn.Module):
         return ops.project_onto(residual, ops.swiglu(gate, up), self.down_proj)
 
 
+class MixtureOfExperts(nn.Module):
+    """Many small MLPs, of which a router picks a few for each token."""
+
+    def __init__(self, config: Qwen3Config) -> None:
+        super().__init__()
+        self.gate = nn.Linear(config.hidden_size, config.num_experts, bias=False)
+        self.experts = nn.ModuleList(
+            MLP(config.hidden_size, config.moe_intermediate_size, bias=False) for _ in range(config.num_experts)
+        )
+
+    def forward(self, x: Tensor, residual: Tensor, ops: Operations) -> Tensor:
+        return ops.mix_experts(residual, x, ops.linear(x, self.gate), self.experts)
+
+
 class Block(nn.Module):
     """Each half reads a normalised copy of the residual stream, and adds its result back."""
 
@@ -61,7 +76,11 @@ class Block(nn.Module):
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = Attention(config, layer)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = MLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.mlp = (
+            MixtureOfExperts(config)
+            if config.has_experts(layer)
+            else MLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        )
 
     def forward(self, x: Tensor, ops: Operations) -> Tensor:
         x = self.self_attn(ops.norm(x, self.input_layernorm), x, ops)
@@ -69,6 +88,8 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
+    recomputes_blocks = False  # gradient checkpointing: keep only each block's input for the backward pass
+
     def __init__(self, config: Qwen3Config) -> None:
         super().__init__()
         embeddings = torch.empty(config.vocab_size, config.hidden_size)
@@ -78,7 +99,7 @@ class Decoder(nn.Module):
 
     def forward(self, x: Tensor, ops: Operations) -> Tensor:
         for block in self.layers:
-            x = block(x, ops)
+            x = checkpoint(block, x, ops, use_reentrant=False) if self.recomputes_blocks else block(x, ops)
         return ops.norm(ops.select_outputs(x), self.norm)
 
 
@@ -92,10 +113,6 @@ class LanguageModel(nn.Module):
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         if config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
-
-    def multiplications_per_token(self) -> int:
-        """By weights; attention adds more as the context fills."""
-        return sum(module.weight.numel() for module in self.modules() if isinstance(module, nn.Linear))
 
     def hidden_states(self, tokens: Tensor, ops: Operations) -> Tensor:
         """[batch, tokens] ids -> [batch, outputs, hidden], ready for the head."""

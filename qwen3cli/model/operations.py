@@ -3,6 +3,7 @@
 They are cut where a backend can fuse them. A backend subclasses `Operations`; an instance serves one forward pass.
 """
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -24,9 +25,13 @@ class Operations:
     def norm(self, x: Tensor, norm: nn.Module) -> Tensor:
         return norm(x)
 
+    def linear(self, x: Tensor, linear: nn.Linear) -> Tensor:
+        """A product that no backend quantises."""
+        return linear(x)
+
     def project(self, x: Tensor, *linears: nn.Linear) -> list[Tensor]:
         """Several products with one input."""
-        return [linear(x) for linear in linears]
+        return [self.linear(x, linear) for linear in linears]
 
     def project_onto(self, residual: Tensor, x: Tensor, linear: nn.Linear) -> Tensor:
         (update,) = self.project(x, linear)
@@ -48,6 +53,21 @@ class Operations:
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """softmax(q k' / sqrt(head_dim)) v on [batch, heads, tokens, head_dim]. Query heads share KV heads."""
         return F.scaled_dot_product_attention(q, k, v, self.mask, is_causal=self.mask is None, enable_gqa=True)
+
+    def mix_experts(self, residual: Tensor, x: Tensor, scores: Tensor, experts: nn.ModuleList) -> Tensor:
+        """Add each token's best experts, weighted by the softmax of the router's `scores`."""
+        weights, chosen = scores.flatten(0, 1).float().softmax(-1).topk(self.config.num_experts_per_tok)
+        if self.config.norm_topk_prob:
+            weights = weights / weights.sum(-1, keepdim=True)
+        tokens, weights = x.flatten(0, 1), weights.to(x.dtype)
+        mixed = torch.zeros_like(tokens)
+        for index in chosen.unique().tolist():
+            rows, ranks = torch.where(chosen == index)
+            mixed.index_add_(0, rows, self.expert(tokens[rows], experts[index]) * weights[rows, ranks, None])
+        return residual + mixed.view_as(x)
+
+    def expert(self, x: Tensor, expert: nn.Module) -> Tensor:
+        return expert(x, x.new_zeros(()), self)
 
     def select_outputs(self, x: Tensor) -> Tensor:
         """The tokens whose logits are wanted."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qwen3cli.errors import Qwen3Error
-from qwen3cli.model.decoder import LanguageModel
+from qwen3cli.model.decoder import MLP, LanguageModel
 from qwen3cli.model.operations import Operations
 from qwen3cli.model.rope import rope_table
 from qwen3cli.progress import Advance, Progress
@@ -19,6 +19,7 @@ from qwen3cli.quant.rounding import channel_scales, pack_rows
 
 PIECE_VALUES = 1 << 20  # weights widened at once: they stay in the processor's cache
 LAYER_TRIES = (0.85, 0.92, 1.0, 1.08, 1.16)
+STRANGERS = 32  # tokens that every expert is calibrated on, beside those routed to it, which may be none
 HEAD_TRIES = (1.0,)  # the packed head only draws up a shortlist
 
 
@@ -42,7 +43,17 @@ def exact_product(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([x @ piece.T for piece in widened_rows([weight])], dim=-1)
 
 
-class Packer(Operations):
+class _Exact(Operations):
+    """float32 arithmetic on weights of any type."""
+
+    def embed(self, tokens: Tensor, embedding: nn.Embedding) -> Tensor:
+        return embedding(tokens).float()
+
+    def linear(self, x: Tensor, linear: nn.Linear) -> Tensor:
+        return exact_product(x, linear.weight) + (0 if linear.bias is None else linear.bias)
+
+
+class Packer(_Exact):
     """Runs both samples side by side in one row, each blind to the other."""
 
     def __init__(
@@ -56,27 +67,49 @@ class Packer(Operations):
         self._calibration_tokens = lengths[0]
         self._bits, self._layout, self._writer, self._advance = bits, layout, writer, advance
 
-    def embed(self, tokens: Tensor, embedding: nn.Embedding) -> Tensor:
-        return embedding(tokens).float()
-
     def project(self, x: Tensor, *linears: nn.Linear) -> list[Tensor]:
-        self.pack(x, linears, self._bits, LAYER_TRIES)
-        return [exact_product(x, linear.weight) + (0 if linear.bias is None else linear.bias) for linear in linears]
+        self.pack(self._calibration_part(x), linears, self._bits, LAYER_TRIES)
+        return super().project(x, *linears)
 
-    def pack(self, x: Tensor, linears: Sequence[nn.Linear], bits: int, tries: tuple[float, ...]) -> None:
-        name, weights = self._names[linears[0]], [linear.weight for linear in linears]
-        # Position 0 counts: its activations are thousands of times the rest, in every sequence.
-        input_power = x[0, : self._calibration_tokens].square().mean(0)
-        weight_power = torch.stack([piece.square().sum(0) for piece in widened_rows(weights)]).sum(0) / sum(
-            map(len, weights)
-        )
+    def _calibration_part(self, x: Tensor) -> Tensor:
+        """Position 0 counts: its activations are thousands of times the rest, in every sequence."""
+        return x[0, : self._calibration_tokens]
+
+    def mix_experts(self, residual: Tensor, x: Tensor, scores: Tensor, experts: nn.ModuleList) -> Tensor:
+        inputs, mlps = self._calibration_part(x), [expert for expert in experts if isinstance(expert, MLP)]
+        chosen = self._calibration_part(scores).topk(self.config.num_experts_per_tok).indices
+        # One smoothing for all, so that a token is quantised once for its experts.
+        scales = self._scales(inputs, [linear for mlp in mlps for linear in (mlp.gate_proj, mlp.up_proj)])
+        strangers = inputs[1 :: max(1, len(inputs) // STRANGERS)]
+        for index, mlp in enumerate(mlps):
+            self._write((mlp.gate_proj, mlp.up_proj), scales, self._bits, LAYER_TRIES)
+            seen = torch.cat([inputs[(chosen == index).any(1)], strangers])
+            inner = self.swiglu(self.linear(seen, mlp.gate_proj), self.linear(seen, mlp.up_proj))
+            self.pack(inner, [mlp.down_proj], self._bits, LAYER_TRIES)
+        return super().mix_experts(residual, x, scores, experts)
+
+    def expert(self, x: Tensor, expert: nn.Module) -> Tensor:
+        return _Exact(self.config, self.rope).expert(x, expert)  # it is packed already
+
+    def pack(self, inputs: Tensor, linears: Sequence[nn.Linear], bits: int, tries: tuple[float, ...]) -> None:
+        self._write(linears, self._scales(inputs, linears), bits, tries)
+
+    def _scales(self, inputs: Tensor, linears: Sequence[nn.Linear]) -> Tensor:
+        input_power, weight_power = inputs.square().mean(0), torch.zeros(inputs.shape[1])
+        for linear in linears:
+            for piece in widened_rows([linear.weight]):
+                weight_power += piece.square().sum(0)
         if not (input_power.isfinite().all() and weight_power.isfinite().all()):
+            name = self._names[linears[0]]
             raise Qwen3Error(f"The checkpoint has weights that are not finite, at or before {name}. Download it again.")
-        scales = channel_scales(input_power, weight_power)
+        return channel_scales(input_power, weight_power / sum(linear.out_features for linear in linears))
+
+    def _write(self, linears: Sequence[nn.Linear], scales: Tensor, bits: int, tries: tuple[float, ...]) -> None:
+        weights = [linear.weight for linear in linears]
         pieces = (
             pack_rows(piece, scales, bits, self._layout, tries) for piece in widened_rows(weights, self._layout.panel)
         )
-        self._writer.add(name, bits, pieces, 1 / scales)
+        self._writer.add(self._names[linears[0]], bits, pieces, 1 / scales)
         self._advance(sum(weight.numel() for weight in weights))
 
 
@@ -85,7 +118,7 @@ def pack_model(
     model: LanguageModel, samples: Samples, bits: int, layout: Layout, folder: Path, progress: Progress
 ) -> Tensor:
     """Write the packed weights. Returns the source model's last hidden states on the check sample."""
-    total = sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Linear))
+    total = model.config.matrix_weights()
     with (
         (folder / DATA).open("wb", buffering=1 << 24) as file,
         progress(f"Packing to int{bits} (once)", total) as advance,
@@ -93,6 +126,6 @@ def pack_model(
         writer = PackedWriter(file)
         packer = Packer(model, samples, bits, layout, writer, advance)
         hidden = model.hidden_states(torch.tensor([samples.calibration + samples.check]), packer)
-        packer.pack(hidden, [model.lm_head], 4, HEAD_TRIES)
+        packer.pack(hidden[0, : len(samples.calibration)], [model.lm_head], 4, HEAD_TRIES)
     (folder / INDEX).write_text(json.dumps(writer.index))
     return hidden[0, len(samples.calibration) :]

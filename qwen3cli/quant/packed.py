@@ -27,6 +27,10 @@ class PackedMatrix:
     row_scales: NDArray[np.float32]  # rows are padded to whole panels
     smoothing: NDArray[np.float32]  # what each input is multiplied by; padded to whole groups
 
+    @property
+    def nbytes(self) -> int:
+        return self.planes.nbytes + self.group_scales.nbytes + self.row_scales.nbytes
+
 
 class PackedWriter:
     def __init__(self, file: BinaryIO) -> None:

@@ -9,8 +9,8 @@ from qwen3cli.backends.base import BANDWIDTH_BYTES, Backend, Logits, TokenIds, b
 from qwen3cli.backends.cpu.buffers import SegmentedCache, padded_rows, zeros
 from qwen3cli.backends.cpu.isa import processor_name
 from qwen3cli.backends.cpu.library import Library
-from qwen3cli.backends.cpu.program import Call, Program, new_count
-from qwen3cli.backends.cpu.recorder import Recorder, reader_of
+from qwen3cli.backends.cpu.program import Call, Program, new_count, reader_of
+from qwen3cli.backends.cpu.recorder import Recorder
 from qwen3cli.backends.cpu.step import STEP_OUTPUTS, STEP_TOKENS, Step
 from qwen3cli.backends.cpu.tables import LARGEST_TREE, PROBE_FLOATS, SEGMENT, STRIP
 from qwen3cli.backends.cpu.team import Team
@@ -21,14 +21,16 @@ from qwen3cli.quant.packed import PackedMatrix
 
 SHORT_STEP = 16  # a step with more tokens returns to Python now and then, so that Ctrl-C is heard
 CALLS_AT_ONCE = 10
+FEWEST_ROWS = 4  # of a matrix, to fill a tile
 
 
 def unsupported_shape(config: Qwen3Config) -> str | None:
     """Why the kernels cannot run this model, if they cannot."""
-    for name in ("hidden_size", "intermediate_size", "head_dim"):
+    for name in ("hidden_size", "intermediate_size", "head_dim", *["moe_intermediate_size"] * bool(config.num_experts)):
         if getattr(config, name) % STRIP:
             return f"its {name} is no multiple of {STRIP}"
-    return "its vocabulary is too small" if config.vocab_size < STRIP else None
+    is_small = min(config.vocab_size, config.num_experts or config.vocab_size) < FEWEST_ROWS
+    return f"it has fewer than {FEWEST_ROWS} tokens or experts" if is_small else None
 
 
 class CpuBackend(Backend):
@@ -69,15 +71,21 @@ class CpuBackend(Backend):
         }
         self._refiner = Program(library, [Call(reader_of("score_rows", head), self._chosen_count, arguments)])
 
-        products = [call for call in calls + (self._rough_head or self._full_head).calls if "product" in call.kernel]
-        self.streamed_bytes = sum(
-            call.arguments[name].nbytes
-            for call in products
-            for name in ("weights", "group_scales")
-            if name in call.arguments
+        example = packed.get("model.layers.0.self_attn.q_proj")
+        layer_type = (
+            f"int{example.bits}"
+            if example
+            else str(model.get_parameter("model.layers.0.self_attn.q_proj.weight").dtype)
         )
-        self.weight_bytes = self.streamed_bytes + (head.nbytes if rough_head else 0)
-        self.dtype = products[0].kernel.rpartition("_")[2]
+        self.dtype = layer_type.removeprefix("torch.")
+        head_bytes = rough_head.nbytes if rough_head else head.nbytes
+        layer_weights = config.matrix_weights() - head.numel()
+        packed_bytes = sum(matrix.nbytes for matrix in packed.values() if matrix is not rough_head)
+        layer_bytes = packed_bytes or sum(parameter.nbytes for parameter in model.model.layers.parameters())
+        self.weight_bytes = layer_bytes + head.nbytes + (head_bytes if rough_head else 0)
+        self.streamed_bytes = (
+            head_bytes + layer_bytes * (config.matrix_weights(per_token=True) - head.numel()) // layer_weights
+        )
         self.hardware = f"{processor_name()} ({library.isa.name})"
         self.cache_bytes_per_token = 2 * config.cache_values_per_token
 

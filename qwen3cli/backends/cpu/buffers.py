@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from qwen3cli.backends.cpu.tables import PLANES, SEGMENT, STRIP
+from qwen3cli.backends.cpu.tables import LARGEST_RECORD, PLANES, SEGMENT, STRIP
 from qwen3cli.model.cache import KVCache
 from qwen3cli.model.config import Qwen3Config
-from qwen3cli.quant.layout import round_up
+from qwen3cli.quant.layout import GROUP, round_up
 
 CACHE_LINE = 64
 
@@ -25,6 +25,10 @@ def zeros(*shape: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
 def padded_rows(rows: int, width: int) -> NDArray[np.float32]:
     """With room to work in whole panels and groups, and a stride that spreads a column over the cache's sets."""
     return zeros(rows, round_up(width, 64) + 16)[:, :width]
+
+
+def activation_codes(rows: int, width: int) -> NDArray[np.int32]:
+    return zeros(rows, round_up(width, GROUP) // GROUP, LARGEST_RECORD, dtype=np.int32)
 
 
 class SegmentedCache(KVCache):

@@ -17,7 +17,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from qwen3cli.backends.cpu.isa import target_machine
-from qwen3cli.backends.cpu.kernels import attention, dense, packed, probe, rowwise, team
+from qwen3cli.backends.cpu.kernels import attention, dense, experts, packed, probe, rowwise, team
 from qwen3cli.backends.cpu.vector.staging import PointerType
 from qwen3cli.backends.cpu.vector.target import ISA
 
@@ -35,13 +35,19 @@ def _kernels() -> Iterator[tuple[str, Any, str]]:
         attention.rotate_and_cache,
         attention.attend,
         attention.merge_heads,
+        experts.route,
+        experts.group_by_expert,
+        experts.gather_inputs,
+        experts.swiglu_pairs,
+        experts.add_experts,
     )
     for kernel in plain:
         yield kernel.__name__, kernel, ""
     for bits in (8, 4):
-        yield f"product_int{bits}", packed.packed_product(bits), ""
+        yield f"product_int{bits}", (product := packed.packed_product(bits)), ""
+        yield f"experts_int{bits}", experts.packed_experts(product), ""
     for dtype, kind in STORED_KINDS.items():
-        for reader in (dense.embed, dense.dense_product, dense.score_rows):
+        for reader in (dense.embed, dense.dense_product, dense.score_rows, experts.dense_experts):
             yield f"{reader.__name__}_{dtype}", reader, kind
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from qwen3cli.errors import Qwen3Error
 
@@ -42,8 +43,10 @@ INSTRUCTION_SETS = {
 
 def supported_instruction_sets() -> list[InstructionSet]:
     """Those that this processor runs, fastest first."""
-    if llvm.get_process_triple().startswith(("arm64-apple", "aarch64-apple")):
-        present = {"neon", "dotprod"}  # LLVM lists no features on macOS; every Apple chip has these
+    if llvm.get_process_triple().startswith(("arm64", "aarch64")):
+        # LLVM's own list is empty on some Arm systems. NumPy asks the operating system.
+        extensions = np.show_config(mode="dicts")["SIMD Extensions"]
+        present = {"neon", "dotprod"} if "ASIMDDP" in (*extensions["baseline"], *extensions.get("found", ())) else set()
     else:
         present = {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
     return [isa for isa in INSTRUCTION_SETS.values() if present.issuperset(isa.features)]

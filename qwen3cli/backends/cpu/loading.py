@@ -13,6 +13,7 @@ from qwen3cli.backends.cpu.isa import choose_instruction_set
 from qwen3cli.backends.cpu.library import compiled_kernels, open_library
 from qwen3cli.backends.shortlist import WIDEST_TOP_K, shortlist
 from qwen3cli.backends.source import ModelSource
+from qwen3cli.checkpoint.deferred import materialize
 from qwen3cli.progress import Progress
 from qwen3cli.quant import layout
 from qwen3cli.quant.calibration import exact_product, pack_model
@@ -44,7 +45,7 @@ def load_cpu_backend(source: ModelSource, dtype: str, threads: int, progress: Pr
         (folder / CHECK).write_text(json.dumps(figures))
 
     recipe = [path.read_bytes() for path in sorted(Path(layout.__file__).parent.glob("*.py"))]
-    entry = source.cache_entry / f"int{bits}-panel{arrangement.panel}-offset{arrangement.offset}"
+    entry = source.cache_entry(f"int{bits}-panel{arrangement.panel}-offset{arrangement.offset}")
     folder = cached_folder(entry, fingerprint(source.version, recipe), convert)
     packed, figures = map_packed(folder), json.loads((folder / CHECK).read_bytes())
     if not figures["shortlist_loss"] <= WORST_SHORTLIST_LOSS:
@@ -54,6 +55,7 @@ def load_cpu_backend(source: ModelSource, dtype: str, threads: int, progress: Pr
         if dtype == "auto":
             log.warning("%s, so the checkpoint's own precision is used. --dtype int8 overrides that.", finding)
             packed = {}
+            materialize(source.model, "cpu", source.model.model.norm.weight.dtype)
         else:
             log.warning("%s. --dtype bfloat16 is exact.", finding)
     backend = CpuBackend(source.model, packed, library, threads)

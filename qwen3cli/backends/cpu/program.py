@@ -24,7 +24,12 @@ class Call:
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
-def _word(argument: Any) -> int:
+def reader_of(kernel: str, weights: Any) -> str:
+    """The variant of a kernel that reads this tensor's type."""
+    return f"{kernel}_{str(weights.dtype).removeprefix('torch.')}"
+
+
+def word(argument: Any) -> int:
     """Arrays and tensors pass their address, None a null pointer, and a float its bits."""
     if argument is None or isinstance(argument, int):
         return argument or 0
@@ -39,7 +44,7 @@ class Program:
         self._table = np.zeros((len(calls), CALL_FIELDS), np.int64)
         for row, call in zip(self._table, calls, strict=True):
             arguments = [call.arguments[name] for name in library.signatures[call.kernel]]
-            row[: 2 + len(arguments)] = [library.addresses[call.kernel], *map(_word, (call.units, *arguments))]
+            row[: 2 + len(arguments)] = [library.addresses[call.kernel], *map(word, (call.units, *arguments))]
         self._start = self._table.ctypes.data
 
     def address(self, index: int) -> int:

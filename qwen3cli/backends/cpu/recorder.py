@@ -3,24 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qwen3cli.backends.cpu.buffers import padded_rows, zeros
+from qwen3cli.backends.cpu.buffers import activation_codes, padded_rows, zeros
+from qwen3cli.backends.cpu.expert_calls import ExpertCalls
 from qwen3cli.backends.cpu.isa import InstructionSet
-from qwen3cli.backends.cpu.program import Call, Count, new_count
+from qwen3cli.backends.cpu.program import Call, Count, new_count, reader_of
 from qwen3cli.backends.cpu.step import STATE_TOKENS, STEP_TOKENS, Step
-from qwen3cli.backends.cpu.tables import DENSE_ROWS, LARGEST_RECORD, SEGMENT, STATE_EXTRA
-from qwen3cli.model.decoder import LanguageModel, RMSNorm
+from qwen3cli.backends.cpu.tables import DENSE_ROWS, SEGMENT, STATE_EXTRA
+from qwen3cli.model.decoder import MLP, LanguageModel, RMSNorm
 from qwen3cli.model.operations import Operations
 from qwen3cli.quant.layout import GROUP, round_up
 from qwen3cli.quant.packed import PackedMatrix
-
-
-def reader_of(kernel: str, weights: Tensor) -> str:
-    """The variant of a kernel that reads this tensor's type."""
-    return f"{kernel}_{str(weights.dtype).removeprefix('torch.')}"
 
 
 def _gains(norm: nn.Module | None) -> Tensor | None:
@@ -35,15 +30,15 @@ class Recorder(Operations):
         self, model: LanguageModel, packed: dict[str, PackedMatrix], step: Step, isa: InstructionSet, threads: int
     ) -> None:
         super().__init__(config := model.config, torch.from_numpy(step.rope))
-        self._packed = {model.get_submodule(name): matrix for name, matrix in packed.items()}
+        self._packed = {module: packed[name] for name, module in model.named_modules() if name in packed}
         self._step, self._isa = step, isa
         self._calls: list[Call] = []
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._row_count, self._source_rows = step.token_count, step.all_rows
 
         heads, dim = config.num_attention_heads, config.head_dim
-        widest = round_up(max(config.hidden_size, config.intermediate_size, heads * dim), GROUP)
-        self._codes = zeros(STEP_TOKENS, widest // GROUP, LARGEST_RECORD, dtype=np.int32)
+        self._codes = activation_codes(STEP_TOKENS, max(config.hidden_size, config.intermediate_size, heads * dim))
+        self._experts = ExpertCalls(config, self._packed, isa, step.token_count) if config.num_experts else None
         self._queries = zeros(STEP_TOKENS, heads, dim)
         self._states = zeros(STATE_TOKENS, heads, dim + STATE_EXTRA)
         run_rows = step.run_tokens * heads // config.num_key_value_heads
@@ -66,6 +61,7 @@ class Recorder(Operations):
         self._call(
             kernel, self._row_count, out=out, out_stride=out.stride(0), smoothing=None, codes=self._codes, **arguments
         )
+        self._producer = self._calls[-1]
         return out
 
     def embed(self, tokens: Tensor, embedding: nn.Embedding) -> Tensor:
@@ -89,6 +85,10 @@ class Recorder(Operations):
         out = self._buffer("gated", gate.shape[1])
         return self._call_by_token("swiglu", out, gates=gate, ups=up, in_stride=gate.stride(0), width=gate.shape[1])
 
+    def linear(self, x: Tensor, linear: nn.Linear) -> Tensor:
+        self.dense_product(x, linear, out := self._buffer("exact", linear.out_features))
+        return out
+
     def project(self, x: Tensor, *linears: nn.Linear) -> list[Tensor]:
         widths = [linear.out_features for linear in linears]
         out = self._buffer("projected", sum(widths))
@@ -109,8 +109,8 @@ class Recorder(Operations):
     def packed_product(
         self, matrix: PackedMatrix, linears: Sequence[nn.Linear], out: Tensor, accumulate: bool = False
     ) -> None:
-        """Its input is the result of the last call."""
-        self._calls[-1].arguments["smoothing"] = matrix.smoothing
+        """Its input is the latest result of `_call_by_token`."""
+        self._producer.arguments["smoothing"] = matrix.smoothing
         self._call(
             f"product_int{matrix.bits}",
             new_count(len(matrix.row_scales) // self._isa.panel),
@@ -192,6 +192,14 @@ class Recorder(Operations):
             **shared,
         )
         return self._call_by_token("merge_heads", self._buffer("attended", q.shape[1]), **shared)
+
+    def mix_experts(self, residual: Tensor, x: Tensor, scores: Tensor, experts: nn.ModuleList) -> Tensor:
+        assert self._experts
+        mlps = [expert for expert in experts if isinstance(expert, MLP)]
+        if matrix := self._packed.get(mlps[0].gate_proj):
+            self._producer.arguments["smoothing"] = matrix.smoothing
+        self._calls += self._experts.calls(residual, x, self._codes, scores, mlps)
+        return residual
 
     def select_outputs(self, x: Tensor) -> Tensor:
         self._row_count, self._source_rows = self._step.output_count, self._step.output_rows

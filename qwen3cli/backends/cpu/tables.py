@@ -16,6 +16,11 @@ PROBE_FLOATS = 1 << 18  # one unit of the bandwidth probe
 TOKEN_ID, TOKEN_POSITION, TOKEN_CELL, TOKEN_HIDDEN, TOKEN_CACHE = range(TOKEN_FIELDS := 5)
 LARGEST_TREE = 63
 
+# Mixtures of experts: a (token, expert) pair, a chosen expert's share of the step, and where an expert's matrix lies.
+PAIR_EXPERT, PAIR_ROW = range(PAIR_FIELDS := 2)
+SHARE_EXPERT, SHARE_ROW, SHARE_TOKENS = range(SHARE_FIELDS := 3)
+EXPERT_WEIGHTS, EXPERT_GROUP_SCALES, EXPERT_ROW_SCALES, EXPERT_SMOOTHING = range(EXPERT_FIELDS := 4)
+
 # A call in a program. CALL_UNITS is the address of a count, so that one record serves steps of every size.
 CALL_KERNEL, CALL_UNITS, CALL_ARGUMENTS = range(3)
 CALL_FIELDS = 24

@@ -31,7 +31,7 @@ def load_successors(
     source: ModelSource, backend: Backend, opening: list[int], vocabulary: int, progress: Progress
 ) -> SuccessorTable:
     """`opening` is what stands before each token. Where the budget buys too little, the table is empty."""
-    affordable = int(MULTIPLICATIONS / source.model.multiplications_per_token())
+    affordable = int(MULTIPLICATIONS / backend.config.matrix_weights(per_token=True))
     count = min(MOST_TOKENS, affordable, vocabulary)
     if affordable < FEWEST_TOKENS or len(opening) + AT_ONCE > backend.config.max_position_embeddings:
         return SuccessorTable()
@@ -50,4 +50,4 @@ def load_successors(
         np.save(folder / TABLE, entries)
 
     key = fingerprint(source.version, opening, count, vocabulary, FORECAST_TOKENS)
-    return SuccessorTable(np.load(cached_folder(source.cache_entry / "successors", key, build) / TABLE))
+    return SuccessorTable(np.load(cached_folder(source.cache_entry("successors"), key, build) / TABLE))

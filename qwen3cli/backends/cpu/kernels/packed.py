@@ -33,12 +33,17 @@ AHEAD = 512  # bytes
 
 
 @jit
+def first_record(codes: Words, width: int, token: int) -> Words:
+    groups = (width + GROUP - 1) // GROUP
+    return codes + token // TOKENS * groups * TILE_RECORDS + token % TOKENS * RECORD
+
+
+@jit
 def quantize_row(row: Floats, width: int, smoothing: Floats, codes: Words, token: int) -> None:
     """Smooth, rotate and round one token's activations, if a packed matrix reads them next."""
     if is_null(smoothing):
         return
-    groups = (width + GROUP - 1) // GROUP
-    record = codes + token // TOKENS * groups * TILE_RECORDS + token % TOKENS * RECORD
+    record = first_record(codes, width, token)
     for start in range(0, width, GROUP):
         write_record(record, hadamard(load(row + start, GROUP) * load(smoothing + start, GROUP)))
         record += TILE_RECORDS

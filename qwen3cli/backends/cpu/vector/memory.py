@@ -61,6 +61,11 @@ def cast(source: Pointer | int, kind: str) -> Pointer:
 
 
 @staged
+def cast_like(address: int, example: Pointer) -> Pointer:
+    return cast(address, example.kind)
+
+
+@staged
 def is_null(pointer: Pointer) -> bool:
     return emit().icmp_unsigned("==", pointer.address, pointer.address.type(None))
 
