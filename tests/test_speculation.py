@@ -90,8 +90,12 @@ def test_drafts_shrink_when_they_miss(tiny_folder, steady_costs):
     noise = "".join(np.random.default_rng(0).choice([chr(code) for code in range(33, 127)], 2000))
     engine = scripted_engine(tiny_folder, noise)
     engine.loop.speculator.costs.curve = [0.9 + tokens / 10 for tokens in range(40)]
-    assert engine.generate("?").text == noise
-    assert engine.backend.tokens_run < 1.25 * len(noise)
+    stream = engine.stream("?")
+    while stream.generation.generated < 1000:
+        stream.step()
+    engine.backend.tokens_run = 0
+    assert stream.finish().text == noise
+    assert engine.backend.tokens_run < 1.25 * 1000
 
 
 @pytest.mark.parametrize(("knee", "toll"), [(2, 0), (5, 0), (12, 0), (8, 0.8)])

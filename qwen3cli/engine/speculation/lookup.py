@@ -21,6 +21,8 @@ RECENT_WEIGHTS = {1: 0.5, 2: 2.0}  # by the length of the context
 TABLE_WEIGHT = 0.3
 FAMILIAR_BONUS = 1.5  # for a token that the text already holds
 UNKNOWN_WEIGHT = 0.9  # for all the tokens that no source names
+SURE_MATCH = 6
+CAUTION = (0.75, 0.97)  # the sources tend to echo each other, which matters less from a SURE_MATCH on
 NOISE_SHARE = 0.8  # the sampler's noise is known in advance, but matters less than if the votes were its logits
 
 
@@ -68,7 +70,7 @@ class Lookup:
         ids = np.array(list(votes))
         scores = np.array([vote * (FAMILIAR_BONUS if token in self._familiar else 1) for token, vote in votes.items()])
         scores *= np.exp(self._noise_scale * gumbel_noise(self._seed, len(text), ids))
-        shares = scores / (scores.sum() + UNKNOWN_WEIGHT * (1 + 2 * self._noise_scale))
+        shares = CAUTION[matched >= SURE_MATCH] * scores / (scores.sum() + UNKNOWN_WEIGHT * (1 + 2 * self._noise_scale))
         best = sorted(zip(shares.tolist(), votes, strict=True), reverse=True)[:GUESSES]
         return [
             Guess(token, share, (matched if token == copied else 0, int(share * 4))) for share, token in best if share
