@@ -29,7 +29,7 @@ from qwen3cli.quant.layout import BLOCKS, GROUP
 
 PANEL, TOKENS = ISA.panel, ISA.tile_tokens
 TILE_RECORDS = TOKENS * RECORD
-AHEAD = 512  # bytes
+AHEAD = 32 * PANEL  # bytes: two blocks of int8
 
 
 @jit
