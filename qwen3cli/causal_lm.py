@@ -1,7 +1,6 @@
 """The model as a plain PyTorch module, with the habits of transformers."""
 
 import os
-import secrets
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -14,12 +13,13 @@ from qwen3cli.checkpoint import files
 from qwen3cli.checkpoint.checkpoint import Checkpoint
 from qwen3cli.checkpoint.deferred import materialize
 from qwen3cli.checkpoint.saving import save_checkpoint
+from qwen3cli.checkpoint.weights import FLOAT_TYPES
 from qwen3cli.engine.batching import run_in_order
 from qwen3cli.engine.generation import Generation
 from qwen3cli.engine.loop import Loop
 from qwen3cli.engine.sampler import Sampler
 from qwen3cli.engine.settings import Sampling, Settings
-from qwen3cli.errors import UsageError
+from qwen3cli.errors import Qwen3Error, UsageError
 from qwen3cli.model.config import Qwen3Config
 from qwen3cli.model.decoder import LanguageModel
 from qwen3cli.model.operations import Operations
@@ -38,6 +38,7 @@ class Qwen3ForCausalLM(LanguageModel):
         """Freshly initialised."""
         super().__init__(config)
         self._source: Path | None = None
+        self._end_tokens = files.token_set(config.eos_token_id)
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding) and not module.weight.is_meta:
                 nn.init.normal_(module.weight, std=config.initializer_range)
@@ -49,13 +50,15 @@ class Qwen3ForCausalLM(LanguageModel):
         cls,
         model: str | os.PathLike[str],
         *,
-        dtype: torch.dtype | None = None,
+        dtype: torch.dtype | str = "auto",
         device: str | torch.device = "cpu",
         revision: str | None = None,
         offline: bool = False,
         lora: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """From a Hub id, a folder or a short name. Without a `dtype`, the checkpoint's own."""
+        """From a Hub id, a folder or a short name. The `dtype` auto is the checkpoint's own."""
+        if isinstance(dtype, str) and dtype not in ("auto", *FLOAT_TYPES):
+            raise UsageError(f"dtype must be a torch type, or one of auto, {', '.join(FLOAT_TYPES)}.")
         checkpoint = Checkpoint(model, revision, offline, lora)
         with torch.device("meta"):
             self = cls(checkpoint.config)
@@ -63,8 +66,10 @@ class Qwen3ForCausalLM(LanguageModel):
         embedding = self.model.embed_tokens.weight
         if self.config.tie_word_embeddings and torch.equal(self.lm_head.weight, embedding):
             self.lm_head.weight = embedding  # some checkpoints store the tied head again
-        materialize(self, str(device), dtype or self.model.norm.weight.dtype)
-        self._source = checkpoint.folder
+        materialize(
+            self, str(device), FLOAT_TYPES.get(dtype, self.model.norm.weight.dtype) if isinstance(dtype, str) else dtype
+        )
+        self._source, self._end_tokens = checkpoint.folder, checkpoint.end_tokens
         return self.requires_grad_().eval()
 
     def save_pretrained(
@@ -127,10 +132,12 @@ class Qwen3ForCausalLM(LanguageModel):
         **sampling: Any,
     ) -> Tensor:
         """[batch, tokens] -> each row followed by its reply, padded on the right. `sampling` is as for an engine."""
+        if unknown := set(sampling) - {"seed", "speculate", *vars(Sampling())}:
+            raise UsageError(f"generate works on token ids and takes no {min(unknown)}. An engine works on text.")
         settings = Settings(max_tokens=max_new_tokens, **sampling)
-        ends = files.token_set(self.config.eos_token_id if eos_token_id is None else eos_token_id)
+        ends = self._end_tokens if eos_token_id is None else files.token_set(eos_token_id)
         loop = Loop(ReferenceBackend(self), input_ids.shape[1] + max_new_tokens)
-        seed = secrets.randbits(32) if settings.seed is None else settings.seed
+        seed = int(torch.randint(2**32, ())) if settings.seed is None else settings.seed
 
         def start(row: int) -> Generation:
             prompt = input_ids[row] if attention_mask is None else input_ids[row][attention_mask[row].bool()]
@@ -141,8 +148,9 @@ class Qwen3ForCausalLM(LanguageModel):
             return Generation(prompt.tolist(), settings, sampler, ends, loop.context)
 
         generations = [start(row) for row in range(len(input_ids))]
-        for _ in run_in_order(loop, iter(generations)):
-            pass
+        for result in run_in_order(loop, iter(generations)):
+            if isinstance(result, Qwen3Error):
+                raise result
         replies = [input_ids.new_tensor(each.tokens[each.prompt_length :]) for each in generations]
         padding = min(ends, default=0) if pad_token_id is None else pad_token_id
         return torch.cat(

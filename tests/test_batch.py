@@ -41,3 +41,31 @@ def test_prompts_are_read_only_as_there_is_room(engine, monkeypatch):
     )
     assert len(next(results).token_ids) == 100
     assert next(counter) == 10
+
+
+def test_the_caches_keep_to_their_memory_budget(engine, monkeypatch):
+    settings = {"seed": 1, "max_tokens": 700, "ignore_eos": True}
+    alone = [engine.generate(prompt, speculate=False, **settings).token_ids for prompt in PROMPTS[:5]]
+    held, run = [], engine.backend.run
+    monkeypatch.setattr(engine.backend, "most_cached_tokens", lambda: 2000)
+    monkeypatch.setattr(engine.backend, "run", lambda spans: held.append([span.end for span in spans]) or run(spans))
+    assert [reply.token_ids for reply in engine.generate_batch(PROMPTS[:5], **settings)] == alone
+    assert max(map(len, held)) > 2
+    assert 1990 < max(map(sum, held)) <= 2000
+
+
+def test_a_long_prompts_memory_is_given_up_afterwards(engine):
+    long = engine.generate("x" * 1900, max_tokens=1).prompt_token_ids
+    cache = engine.loop.caches.take(long[:100])
+    assert (cache.tokens, cache.most_held) == (long[:100], 0)
+
+
+def test_a_reply_that_fails_midway_does_not_stop_the_others(tiny_folder):
+    engine = scripted_engine(tiny_folder, "")
+    (poison,) = engine.prompter.tokenizer.encode("!")
+    engine.backend.predict = lambda tokens: float("nan") if poison in tokens and len(tokens) > 25 else 7
+    results = list(engine.generate_batch(["a", "!", "b"], max_tokens=20))
+    assert "not finite" in str(results.pop(1))
+    assert [reply.token_ids for reply in results] == [[7] * 20] * 2
+    with pytest.raises(Qwen3Error, match="not finite"):
+        engine.generate("!", max_tokens=20)

@@ -66,13 +66,17 @@ def test_embeddings_positions_and_kept_logits(tiny_folder, kept):
     assert tiny.relative_error(ours, theirs) < 1e-4
 
 
-def test_generate_on_token_ids(tiny_folder):
+def test_generate_on_token_ids(tiny_folder, own_folder):
     ours, theirs = both(tiny_folder)
     options = {"attention_mask": MASK[:2], "max_new_tokens": 15, "pad_token_id": 0}
     end = ours.generate(IDS[:2], **options)[0, 16].item()
     expected = theirs.generate(IDS[:2], do_sample=False, eos_token_id=end, **options)
     assert expected[0, -1] == 0
     assert torch.equal(ours.generate(IDS[:2], eos_token_id=end, **options), expected)
+    tiny.edit_json(own_folder / "generation_config.json", eos_token_id=[end])
+    assert torch.equal(
+        Qwen3ForCausalLM.from_pretrained(own_folder, dtype="float32").generate(IDS[:2], **options), expected
+    )
     first, second = ours.generate(IDS[[0, 0]], do_sample=True, seed=1)
     assert not torch.equal(first, second)
 

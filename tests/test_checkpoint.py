@@ -70,3 +70,9 @@ def test_a_config_saved_on_windows(own_folder, reference, encoding):
 def test_a_tokenizer_larger_than_the_embedding(tmp_path):
     with pytest.raises(Qwen3Error, match="261 tokens"):
         logits(tiny.write_checkpoint(tmp_path, vocab_size=200))
+
+
+def test_a_nan_is_not_lost_in_the_cache(own_folder):
+    tiny.edit_tensors(own_folder, lambda tensors: tensors["model.layers.0.self_attn.v_proj.weight"][3].fill_(torch.nan))
+    with pytest.raises(Qwen3Error, match="not finite"):
+        qwen3cli.load(own_folder, device="cpu", dtype="bfloat16").generate("Hi", max_tokens=2)

@@ -117,3 +117,9 @@ def test_threads_respect_a_container_quota(tmp_path, monkeypatch, quota, threads
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 64)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(48), raising=False)
     assert machine.default_threads() == threads
+
+
+def test_packed_weights_do_not_depend_on_yarn(own_folder, tiny_folder):
+    load(own_folder, yarn=True)
+    engine, packed = load(own_folder)
+    assert not packed and torch.equal(engine.logits([1, 2]), load(tiny_folder)[0].logits([1, 2]))

@@ -1,5 +1,6 @@
 """What the engine needs from a backend."""
 
+import sys
 import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,6 @@ Logits = NDArray[np.float32]
 TokenIds = NDArray[np.int64]
 
 USABLE_MEMORY = 0.85
-TYPICAL_SEQUENCE = 4096
 BANDWIDTH_BYTES = 1 << 29
 
 
@@ -51,9 +51,14 @@ class Backend(ABC):
         return int(machine.memory_bytes() * USABLE_MEMORY) - self.weight_bytes
 
     def most_caches(self, capacity: int) -> int:
-        """How many may be in use at once. On the CPU only what is filled takes memory, so a typical length counts."""
-        length = min(capacity, TYPICAL_SEQUENCE) if self.device == "cpu" else capacity
-        return max(1, self.spare_bytes() // (length * self.cache_bytes_per_token))
+        """How many may exist at once. On the CPU only what is filled takes memory."""
+        return (
+            sys.maxsize if self.device == "cpu" else 1 + self.spare_bytes() // (capacity * self.cache_bytes_per_token)
+        )
+
+    def most_cached_tokens(self) -> int:
+        """What the caches of a batch may hold together: half of the spare memory, since other programs need some."""
+        return self.spare_bytes() // 2 // self.cache_bytes_per_token if self.device == "cpu" else sys.maxsize
 
     @abstractmethod
     def measure_bandwidth(self) -> float:

@@ -52,8 +52,15 @@ KNOWN_MODELS = [
 
 def find_known(name: str) -> KnownModel | None:
     """By short name or Hub id, in any letter case."""
-    short_name = name.lower().removeprefix("qwen/qwen3-").removeprefix("qwen3-").removesuffix("-2507")
-    return next((model for model in KNOWN_MODELS if model.short_name == short_name), None)
+    wanted = name.lower().removeprefix("qwen/qwen3-").removeprefix("qwen3-")
+    return next(
+        (
+            model
+            for model in KNOWN_MODELS
+            if model.short_name == wanted or model.hub_id.lower() == f"qwen/qwen3-{wanted}"
+        ),
+        None,
+    )
 
 
 def chosen_name(model: str | os.PathLike[str] | None) -> str:

@@ -112,7 +112,8 @@ def _refuse_unimplemented(source: dict[str, Any]) -> None:
         raise Qwen3Error("The checkpoint was saved by a newer qwen3cli. Upgrade to load it.")
     if replaced := source.get("replaced_modules"):
         raise Qwen3Error(
-            f"The checkpoint was saved with its own code in {replaced[0]}. Build that model, and use load_state_dict."
+            f"The checkpoint was saved with its own code in {replaced[0]}. "
+            "Build that model, and fill it with safetensors.torch.load_model."
         )
     if "quantization" in source:
         refuse("MLX quantisation")

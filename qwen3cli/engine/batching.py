@@ -25,5 +25,6 @@ def run_in_order(loop: Loop, jobs: Iterator[Generation | Qwen3Error]) -> Iterato
 
     with closing(loop.run(waiting(), min(WIDEST, loop.backend.most_caches(loop.context)))) as steps:
         for _ in steps:
-            while undelivered and (isinstance(undelivered[0], Qwen3Error) or undelivered[0].finish_reason):
-                yield undelivered.popleft()
+            while undelivered and (isinstance(undelivered[0], Qwen3Error) or undelivered[0].is_over):
+                job = undelivered.popleft()
+                yield job if isinstance(job, Qwen3Error) else job.error or job

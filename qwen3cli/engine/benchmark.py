@@ -57,7 +57,7 @@ def time_once(loop: Loop, test: SpeedTest) -> tuple[float, Timings]:
 def _generate(loop: Loop, prompt: list[int], tokens: int) -> Timings:
     sampler = Sampler(QWEN_THINKING, random.getrandbits(32), prompt, loop.backend.config.vocab_size)
     generation = Generation(prompt, Settings(max_tokens=tokens, speculate=False), sampler, (), loop.context)
-    for _ in loop.run(iter([generation])):
+    for _ in loop.run_alone(generation):
         pass
     return generation.reply(0.0).timings
 

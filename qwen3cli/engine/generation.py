@@ -8,6 +8,7 @@ from qwen3cli.engine.reply import FinishReason, Reply, Timings
 from qwen3cli.engine.sampler import Sampler
 from qwen3cli.engine.settings import Settings
 from qwen3cli.engine.steering import Steering
+from qwen3cli.errors import Qwen3Error
 from qwen3cli.text.reply import Event, ReplyParser
 
 CYCLE_TOKENS = 1000
@@ -31,9 +32,14 @@ class Generation:
         self.settings, self.sampler, self._parser, self.steering = settings, sampler, parser, steering
         self._end_tokens, self._context = () if settings.ignore_eos else end_tokens, context
         self.finish_reason: FinishReason | None = None
+        self.error: Qwen3Error | None = None
         self.events: list[Event] = []
         self.cached_tokens = self.prefilled_tokens = self.steps = 0
         self.started_at = self._first_token_at = self._last_token_at = time.perf_counter()
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.finish_reason or self.error)
 
     @property
     def generated(self) -> int:

@@ -26,7 +26,7 @@ from qwen3cli.storage import fingerprint
 from qwen3cli.text.prompts import Prompter
 
 MOST_THREADS = 1024
-SAMPLE_TOKENS = 640
+SAMPLE_TOKENS = 768
 RANDOM_SAMPLE_TOKENS = 32
 OPENING_TOKENS = 4  # the end of a prompt, which opens the reply
 SHORTEST_DEFAULT_CONTEXT = 2048
@@ -72,7 +72,7 @@ def load(
     context = fitting_context(loaded, context)
     successors = draft_model = None
     if loaded.name != "reference" or loaded.device != "cpu":  # there the table would take minutes
-        opening = prompter.chat(CHECK_CHAT[:1]).ids[-OPENING_TOKENS:]
+        opening = prompter.sample(CHECK_CHAT[:1])[-OPENING_TOKENS:]
         successors = load_successors(source, loaded, opening, prompter.tokenizer.size, progress)
     if drafter:
         draft_placement = choose_placement(drafter.config, placement.device, backend, dtype)
@@ -95,7 +95,7 @@ def _read_prompter(checkpoint: Checkpoint) -> Prompter:
 def _source(checkpoint: Checkpoint, prompter: Prompter, progress: Progress) -> ModelSource:
     def samples() -> Samples:
         longest = min(SAMPLE_TOKENS, checkpoint.config.max_position_embeddings)
-        return Samples(*(prompter.chat(chat).ids[:longest] for chat in (CALIBRATION_CHAT, CHECK_CHAT)))
+        return Samples(*(prompter.sample(chat)[:longest] for chat in (CALIBRATION_CHAT, CHECK_CHAT)))
 
     adapter = checkpoint.adapter.location.name if checkpoint.adapter else None
     return ModelSource(checkpoint.load_model(progress), checkpoint.name, checkpoint.version(), samples, adapter)

@@ -2,13 +2,26 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Generator, Iterator
 
 from qwen3cli.backends.base import Backend
 from qwen3cli.engine.caches import CachePool
 from qwen3cli.engine.generation import Generation
 from qwen3cli.engine.speculation.speculator import Draft, Speculator
+from qwen3cli.errors import Qwen3Error
 from qwen3cli.model.cache import KVCache, Span
+
+REPLY_ALLOWANCE = 512  # tokens
+
+
+def _has_room(active: dict[Generation, KVCache], newcomer: Generation, budget: int) -> bool:
+    """Prompts enter one at a time, so that each can copy what the others have prefilled."""
+    if any(len(generation.tokens) > len(cache.tokens) + 1 for generation, cache in active.items()):
+        return False
+    return (
+        not active or sum(len(each.tokens) + min(each.room, REPLY_ALLOWANCE) for each in (*active, newcomer)) <= budget
+    )
 
 
 class Loop:
@@ -25,31 +38,44 @@ class Loop:
         A None in `waiting` means that nothing more should start before the next step.
         """
         active: dict[Generation, KVCache] = {}
+        held: deque[Generation] = deque()  # until there is memory for them
+        budget = self.backend.most_cached_tokens()
         try:
-            while self._admit(waiting, active, width) or active:
+            while self._take_next(waiting, held) or active:
+                if held and len(active) < width and _has_room(active, held[0], budget):
+                    self._start(held.popleft(), active)
                 if active:
                     with self.lock:
                         self._step(active)
-                for generation in [each for each in active if each.finish_reason]:
+                for generation in [each for each in active if each.is_over]:
                     self.caches.give_back(active.pop(generation))
+                while len(active) > 1 and sum(len(each.tokens) for each in active) > budget:
+                    held.appendleft(active.popitem()[0])  # the youngest is prefilled again later, to the same effect
                 yield
         finally:
             for cache in active.values():
                 self.caches.give_back(cache)
-            self.caches.shrink()
 
-    def _admit(self, waiting: Iterator[Generation | None], active: dict[Generation, KVCache], width: int) -> bool:
-        """False once nothing is waiting. Prompts enter one at a time, so each can copy what the others prefilled."""
-        if len(active) >= width or not all(generation.generated for generation in active):
+    def run_alone(self, generation: Generation) -> Generator[None]:
+        yield from self.run(iter([generation]))
+        if generation.error:
+            raise generation.error
+
+    @staticmethod
+    def _take_next(waiting: Iterator[Generation | None], held: deque[Generation]) -> bool:
+        """False once nothing is left to start."""
+        for generation in () if held else waiting:
+            held.extend([generation] if generation else [])
             return True
-        for generation in waiting:
-            if generation:
-                generation.started_at = time.perf_counter()
-                with self.lock:  # the last token must run, to give logits
-                    active[generation] = self.caches.take(generation.tokens[:-1], list(active.values()))
-                generation.cached_tokens = generation.prefilled_tokens = len(active[generation].tokens)
-            return True
-        return False
+        return bool(held)
+
+    def _start(self, generation: Generation, active: dict[Generation, KVCache]) -> None:
+        started = time.perf_counter()
+        with self.lock:  # the last token must run, to give logits
+            active[generation] = cache = self.caches.take(generation.tokens[:-1], list(active.values()))
+        if not generation.generated:
+            generation.started_at = started
+            generation.cached_tokens = generation.prefilled_tokens = len(cache.tokens)
 
     def _step(self, active: dict[Generation, KVCache]) -> None:
         drafts = {generation: self._draft(generation, cache, len(active)) for generation, cache in active.items()}
@@ -86,7 +112,11 @@ class Loop:
         outcomes: dict[int, int] = {}
         node: int | None = 0
         while node is not None:
-            ids, logits = generation.candidates(self.backend, first_row + node)
+            try:
+                ids, logits = generation.candidates(self.backend, first_row + node)
+            except Qwen3Error as error:  # the others in a batch go on
+                generation.error = error
+                break
             if draft:
                 self.speculator.lookup(generation).remember(ids, logits)
             added = generation.accept(generation.sampler.choose(ids, logits, len(generation.tokens)))

@@ -13,7 +13,7 @@ class Stream(Iterator[Event]):
 
     def __init__(self, loop: Loop, generation: Generation, load_s: float) -> None:
         self.generation, self._load_s = generation, load_s
-        self._steps = loop.run(iter([generation]))
+        self._steps = loop.run_alone(generation)
         self._delivered = 0
 
     def step(self) -> list[Event] | None:

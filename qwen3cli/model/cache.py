@@ -11,6 +11,7 @@ class KVCache(ABC):
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.tokens: list[int] = []
+        self.most_held = 0  # before any truncation
 
     def shared_prefix(self, tokens: Sequence[int]) -> int:
         """How many of `tokens`, from the first, are already here."""
@@ -20,6 +21,7 @@ class KVCache(ABC):
         return next((i for i, (held, token) in enumerate(pairs) if held != token), min(len(self.tokens), len(tokens)))
 
     def truncate(self, length: int) -> None:
+        self.most_held = max(self.most_held, len(self.tokens))
         del self.tokens[length:]
 
     def copy_prefix(self, source: "KVCache", length: int) -> None:

@@ -19,6 +19,7 @@ from qwen3cli.quant.rounding import channel_scales, pack_rows
 
 PIECE_VALUES = 1 << 20  # weights widened at once: they stay in the processor's cache
 LAYER_TRIES = (0.85, 0.92, 1.0, 1.08, 1.16)
+BEGINNINGS = 8
 STRANGERS = 32  # tokens that every expert is calibrated on, beside those routed to it, which may be none
 HEAD_TRIES = (1.0,)  # the packed head only draws up a shortlist
 
@@ -29,6 +30,12 @@ class Samples:
 
     calibration: list[int]
     check: list[int]
+
+    def sequences(self) -> list[list[int]]:
+        """The check comes last. Lone tokens add more beginnings: whatever the token, activations at position 0 are
+        thousands of times the rest, and every later token attends to them."""
+        beginnings = self.calibration[1 :: max(1, len(self.calibration) // BEGINNINGS)][:BEGINNINGS]
+        return [self.calibration, *([token] for token in beginnings), self.check]
 
 
 def widened_rows(weights: Sequence[Tensor], multiple: int = 1) -> Iterator[Tensor]:
@@ -54,17 +61,17 @@ class _Exact(Operations):
 
 
 class Packer(_Exact):
-    """Runs both samples side by side in one row, each blind to the other."""
+    """Runs the sample sequences side by side in one row, each blind to the others."""
 
     def __init__(
         self, model: LanguageModel, samples: Samples, bits: int, layout: Layout, writer: PackedWriter, advance: Advance
     ) -> None:
-        lengths = (len(samples.calibration), len(samples.check))
+        lengths = [len(sequence) for sequence in samples.sequences()]
         positions = torch.cat([torch.arange(length) for length in lengths])
         mask = torch.block_diag(*(torch.ones(length, length, dtype=torch.bool).tril() for length in lengths))
         super().__init__(model.config, rope_table(model.config, positions[None]), mask)
         self._names = {module: name for name, module in model.named_modules()}
-        self._calibration_tokens = lengths[0]
+        self._calibration_tokens = sum(lengths[:-1])
         self._bits, self._layout, self._writer, self._advance = bits, layout, writer, advance
 
     def project(self, x: Tensor, *linears: nn.Linear) -> list[Tensor]:
@@ -72,7 +79,6 @@ class Packer(_Exact):
         return super().project(x, *linears)
 
     def _calibration_part(self, x: Tensor) -> Tensor:
-        """Position 0 counts: its activations are thousands of times the rest, in every sequence."""
         return x[0, : self._calibration_tokens]
 
     def mix_experts(self, residual: Tensor, x: Tensor, scores: Tensor, experts: nn.ModuleList) -> Tensor:
@@ -125,7 +131,7 @@ def pack_model(
     ):
         writer = PackedWriter(file)
         packer = Packer(model, samples, bits, layout, writer, advance)
-        hidden = model.hidden_states(torch.tensor([samples.calibration + samples.check]), packer)
-        packer.pack(hidden[0, : len(samples.calibration)], [model.lm_head], 4, HEAD_TRIES)
+        hidden = model.hidden_states(torch.tensor([[token for each in samples.sequences() for token in each]]), packer)
+        packer.pack(hidden[0, : -len(samples.check)], [model.lm_head], 4, HEAD_TRIES)
     (folder / INDEX).write_text(json.dumps(writer.index))
-    return hidden[0, len(samples.calibration) :]
+    return hidden[0, -len(samples.check) :]

@@ -21,7 +21,7 @@ LOOKUP_RANGE = 64  # beyond the outermost level
 def channel_scales(input_power: Tensor, weight_power: Tensor) -> Tensor:
     """What to multiply each input channel of the weights by, from mean squares. Padded to whole groups with ones."""
     # The floors bound the scale: a channel can be dead in the weights, or silent in the calibration text only.
-    input_power = input_power + input_power.median() * 0.1 + input_power.mean() * 1e-4 + TINY
+    input_power = input_power + input_power.median() * 0.3 + input_power.mean() * 1e-4 + TINY
     floored_weights = weight_power + weight_power.mean() * 1e-2 + TINY
     scales = input_power**0.25 / floored_weights**0.25
     # Activations have a scale for each group, so evening out the groups of the weights costs them nothing.

@@ -26,6 +26,8 @@ def scale_recipe(ingredients: dict[str, float], servings: int, wanted: int) -> d
         "content": """酵母分解面粉里的糖，产生二氧化碳，面筋把气体留住，所以面团会变大。
 
 La levure produit du gaz, et le gluten le retient dans la pâte. Тесто поднимается из-за дрожжей. 🍞
+La masa crece porque la levadura respira. Nach einer Stunde ist der Teig doppelt so groß. パンは酵母で膨らみます。
+반죽이 부풀어 오릅니다. O pão fica macio. Maya hamuru kabartır.
 
 {"cause": "yeast", "gas": "CO2", "hours": 1.5, "steps": ["mix", "rest", "bake"]}
 

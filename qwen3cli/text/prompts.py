@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from qwen3cli.checkpoint.files import TOKENIZER
-from qwen3cli.errors import UsageError
+from qwen3cli.errors import Qwen3Error, UsageError
 from qwen3cli.text.template import Message, read_template
 from qwen3cli.text.tokenizer import Tokenizer, check_text
 
 THINK, END_THINK = "<think>", "</think>"
 ROLES = ("system", "user", "assistant", "tool")
 SOFT_SWITCH = re.compile(r"(?<![\w/])/(no_)?think(?![\w/])")
-OWN_REASONING = re.compile(f"{THINK}(.*?){END_THINK}(.*)", re.DOTALL)
+OWN_REASONING = re.compile(f"({THINK})?(.*?){END_THINK}(.*)", re.DOTALL)
 
 
 class Style(Enum):
@@ -40,7 +40,10 @@ class Prompter:
         self._template, named_tokens = read_template(folder)
         own_end = self.tokenizer.control_ids.get(named_tokens.get("eos_token", ""))
         self.end_tokens = frozenset(end_tokens | ({own_end} if own_end is not None else set()))
-        self.style = self._find_style()
+        try:
+            self.style = self._find_style()
+        except Qwen3Error:  # the template may still take the user's own messages, and --raw does without it
+            self.style = Style.INSTRUCT
 
     def _find_style(self) -> Style:
         if self._template is None:
@@ -63,17 +66,13 @@ class Prompter:
         """The text as it is, control tokens included."""
         return Prompt(self.tokenizer.add_start(self.tokenizer.encode(check_text(text))))
 
-    def chat(
-        self, messages: Sequence[Message], think: bool | None = None, tools: Sequence[Any] | None = None
-    ) -> Prompt:
+    def chat(self, messages: Sequence[Message], think: bool | None = None) -> Prompt:
         """No control token ever comes from a message."""
         check_messages(messages)
         if self._template is None or self.style is Style.BASE:
-            text = "\n\n".join(self.tokenizer.protect(message.get("content") or "") for message in messages)
-            return Prompt(self.tokenizer.add_start(self.tokenizer.encode(text)))
+            return self._plain(messages)
         text = self._template.render(
             [self._protect_message(message) for message in messages],
-            tools=self._protect(tools),
             add_generation_prompt=True,
             **({} if think is None else {"enable_thinking": think}),
         )
@@ -81,6 +80,17 @@ class Prompter:
         may_open = self.style is Style.HYBRID and think is not False and not opened
         thinking = opened or (may_open and _soft_switch_is_on(messages))
         return Prompt(self.tokenizer.encode(text), thinking, opened, may_open, starts_reply=True)
+
+    def _plain(self, messages: Sequence[Message]) -> Prompt:
+        text = "\n\n".join(self.tokenizer.protect(message.get("content") or "") for message in messages)
+        return Prompt(self.tokenizer.add_start(self.tokenizer.encode(text)))
+
+    def sample(self, messages: Sequence[Message]) -> list[int]:
+        """Typical tokens, to prepare the model with, whether or not the template takes these messages."""
+        try:
+            return self.chat(messages).ids
+        except Qwen3Error:
+            return self._plain(messages).ids
 
     def resume(self, prompt: Prompt, reasoning: str, answer: str) -> Prompt:
         """The prompt followed by an unfinished reply."""
@@ -96,8 +106,9 @@ class Prompter:
         protected: dict[str, Any] = self._protect(message)
         # An earlier reply may lead with its own reasoning, which the template must be able to find.
         is_whole_reply = message["role"] == "assistant" and "reasoning_content" not in message
-        if is_whole_reply and (parts := OWN_REASONING.match(message.get("content") or "")):
-            protected["content"] = THINK + self._protect(parts[1]) + END_THINK + self._protect(parts[2])
+        parts = OWN_REASONING.match(message.get("content") or "") if is_whole_reply else None
+        if parts and (parts[1] or self.style is Style.THINKING):  # there the template writes the opening tag
+            protected["content"] = (parts[1] or "") + self._protect(parts[2]) + END_THINK + self._protect(parts[3])
         return protected
 
     def _protect(self, value: Any) -> Any:

@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from qwen3cli.backends.cpu.tables import LARGEST_RECORD, PLANES, SEGMENT, STRIP
+from qwen3cli.backends.cpu.tables import CACHE_LINE, LARGEST_RECORD, PLANES, SEGMENT, STRIP
 from qwen3cli.model.cache import KVCache
 from qwen3cli.model.config import Qwen3Config
 from qwen3cli.quant.layout import GROUP, round_up
-
-CACHE_LINE = 64
 
 
 def zeros(*shape: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:

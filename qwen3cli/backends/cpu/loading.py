@@ -1,12 +1,15 @@
 """Preparing a model for the CPU backend: compile, pack, and check the result against the source."""
 
+import copy
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from qwen3cli import __version__
 from qwen3cli.backends.base import Backend
 from qwen3cli.backends.cpu.backend import CpuBackend
 from qwen3cli.backends.cpu.isa import choose_instruction_set
@@ -37,18 +40,20 @@ def load_cpu_backend(source: ModelSource, dtype: str, threads: int, progress: Pr
     bits, arrangement = 4 if dtype == "int4" else 8, layout.Layout(isa.panel, isa.weight_offset)
 
     def convert(folder: Path) -> None:
-        samples = source.samples()
-        true_hidden = pack_model(source.model, samples, bits, arrangement, folder, progress)
+        samples, model = source.samples(), copy.copy(source.model)
+        model.config = replace(model.config, yarn=None)  # one packing serves every length of context
+        true_hidden = pack_model(model, samples, bits, arrangement, folder, progress)
         with progress("Checking the packed model", None):
-            backend = CpuBackend(source.model, map_packed(folder), library, threads)
+            backend = CpuBackend(model, map_packed(folder), library, threads)
             figures = _compare(backend, samples.check, exact_product(true_hidden, source.model.lm_head.weight))
         (folder / CHECK).write_text(json.dumps(figures))
 
     recipe = [path.read_bytes() for path in sorted(Path(layout.__file__).parent.glob("*.py"))]
     entry = source.cache_entry(f"int{bits}-panel{arrangement.panel}-offset{arrangement.offset}")
-    folder = cached_folder(entry, fingerprint(source.version, recipe), convert)
+    folder = cached_folder(entry, fingerprint(source.version, recipe, __version__), convert)
     packed, figures = map_packed(folder), json.loads((folder / CHECK).read_bytes())
     if not figures["shortlist_loss"] <= WORST_SHORTLIST_LOSS:
+        log.warning("The 4-bit head missed likely tokens in its self-check, so the slower full head is used.")
         del packed["lm_head"]
     if not figures["kl"] <= WORST_KL[bits]:
         finding = f"int{bits} is a poor match for this model (KL {figures['kl']:.3g} in its self-check)"

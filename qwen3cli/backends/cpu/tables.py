@@ -1,5 +1,7 @@
 """The layout of the tables and buffers that Python fills and the kernels read."""
 
+CACHE_LINE = 64
+
 # Attention takes keys a segment at a time, at fixed positions, so its sums never depend on how a prompt was chunked.
 SEGMENT = 128
 STRIP = 32  # columns of keys or values that lie together in the cache

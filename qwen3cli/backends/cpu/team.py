@@ -26,8 +26,8 @@ def _help(
 ) -> None:
     while not closed.is_set():
         wanted.wait()
-        serve(0, 0, worker)
         wanted.clear()
+        serve(0, 0, worker)
 
 
 def _dismiss(closed: threading.Event, calls: list[threading.Event]) -> None:
@@ -40,7 +40,6 @@ class Team:
     """The calling thread and `threads - 1` helpers. One caller at a time."""
 
     def __init__(self, library: Library, threads: int) -> None:
-        self.threads = threads
         state = np.zeros(TEAM_FIELDS, np.int64)
         state[TEAM_THREADS], state[TEAM_YIELD] = threads, _yield_address()
         entry, arguments = Entry(library.addresses["serve"]), ctypes.c_int64(state.ctypes.data)

@@ -1,7 +1,6 @@
 """Arithmetic on tiles that is the same on every instruction set. Every sum has one fixed order."""
 
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 
@@ -114,12 +113,6 @@ def sum_runs(tile: Tile, run: int) -> Tile:
 @staged
 def row_maxima(tile: Tile) -> Tile:
     return fold(tile, maximum)
-
-
-@staged
-def item(tile: Tile) -> Any:
-    """The first element, as a scalar."""
-    return emit().extract_element(tile.rows[0], INT(0))
 
 
 @staged

@@ -2,6 +2,7 @@
 
 from llvmlite import ir
 
+from qwen3cli.backends.cpu.tables import CACHE_LINE
 from qwen3cli.backends.cpu.vector.arithmetic import maximum, minimum
 from qwen3cli.backends.cpu.vector.staging import staged
 from qwen3cli.backends.cpu.vector.target import ISA
@@ -13,12 +14,12 @@ from qwen3cli.backends.cpu.vector.values import (
     SHORT,
     Pointer,
     Tile,
+    as_tile,
     call,
     emit,
     times,
 )
 
-CACHE_LINE = 64
 LARGEST_HALF = 65504.0
 HALF_EXPONENT_GAP = 2.0**112  # between the exponent biases of float32 and float16
 
@@ -86,7 +87,7 @@ def _from_half(bits: Tile) -> Tile:
 
 
 def _to_half(tile: Tile) -> Tile:
-    tile = minimum(maximum(tile, -LARGEST_HALF), LARGEST_HALF)
+    tile = minimum(as_tile(LARGEST_HALF), maximum(as_tile(-LARGEST_HALF), tile))  # in this order, NaN stays NaN
     if ISA.features:
         return tile.cast("fptrunc", ir.HalfType()).cast("bitcast", SHORT)
     bits = (tile / HALF_EXPONENT_GAP).cast("bitcast", INT) + 0x1000
