@@ -2,37 +2,90 @@
 
 import json
 import sys
+import threading
 from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from qwen3cli.cli.options import DisplayOptions, ModelOptions, ReplyOptions
+from qwen3cli.cli.options import DisplayOptions, Draft, Encoding, ModelOptions, ReplyOptions
+from qwen3cli.cli.replies import report_ending, show_reply
+from qwen3cli.cli.text_input import STANDARD_INPUT, from_argument, labelled, read_text, without_blank_ends
 from qwen3cli.errors import UsageError
+from qwen3cli.terminal.output import notice
+
+STDIN_HINT_S = 1.5
 
 
 def generate(
     model: ModelOptions,
     options: ReplyOptions,
     display: DisplayOptions,
-    prompt: Annotated[str | None, typer.Argument(help="Default: standard input.", show_default=False)] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="It follows the files and standard input.", show_default=False)
+    ] = None,
+    files: Annotated[
+        list[Path] | None, typer.Option("-f", "--file", help="Put this text file in the prompt. Repeatable.")
+    ] = None,
+    no_stdin: Annotated[bool, typer.Option("--no-stdin", help="Do not read standard input.")] = False,
+    encoding: Encoding = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past end tokens.")] = False,
+    schema: Annotated[Path | None, typer.Option(help="Hold the answer to the JSON Schema in this file.")] = None,
+    batch: Annotated[
+        Path | None, typer.Option(help="Answer each prompt of this JSON Lines file; - is standard input.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the answer.")] = False,
+    draft: Draft = None,
 ) -> None:
     """Answer one prompt. Standard output holds the answer and nothing else."""
-    from qwen3cli.cli.replies import report_ending, show_reply
+    settings = options.settings(raw=raw, ignore_eos=ignore_eos, schema=_read_schema(schema) if schema else None)
+    if batch:
+        if prompt is not None or files or encoding:
+            raise UsageError("--batch takes its prompts from its file, so a prompt, -f and --encoding cannot apply.")
+        from qwen3cli.cli.batch import run_batch
 
-    settings = options.settings(raw=raw, ignore_eos=ignore_eos)
-    if prompt is None and not sys.stdin.isatty():
-        prompt = sys.stdin.read()
-    if not prompt:
-        raise UsageError('Give a prompt: qwen3 generate "Why is the sky blue?"')
-    engine = model.load()
+        return run_batch(batch, lambda: model.load(draft), settings, display.stats)
+    text = _gather_prompt(prompt, files or [], no_stdin, encoding, raw)
+    stream = model.load(draft).stream(text, **settings)
+    show_reply(stream, display, hide_answer=as_json, language="json" if schema else "" if raw else None)
     if as_json:
-        reply = engine.generate(prompt, **settings)
-        print(json.dumps(asdict(reply), ensure_ascii=sys.stdout.isatty()))
-    else:
-        show_reply(stream := engine.stream(prompt, **settings))
-        reply = stream.reply
-    report_ending(reply, display.stats)
+        # Escaped on a terminal, which would obey some of the control characters that JSON allows.
+        print(json.dumps(asdict(stream.reply), ensure_ascii=sys.stdout.isatty()))
+    return report_ending(stream.reply, display.stats)
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    from qwen3cli.text.schema import check_schema
+
+    try:
+        schema: dict[str, Any] = json.loads(read_text(path, advice="Save it as UTF-8."))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"The schema in {path} is not valid JSON: {error}.") from error
+    check_schema(schema)
+    return schema
+
+
+def _gather_prompt(argument: str | None, files: list[Path], no_stdin: bool, encoding: str | None, raw: bool) -> str:
+    """The material first and the request last, which is the order that models follow best."""
+    texts = [read_text(path, encoding) for path in files]
+    if sys.stdin and not (no_stdin or sys.stdin.isatty() or STANDARD_INPUT in files):
+        texts.append(_read_standard_input(encoding, may_be_unwanted=bool(argument or files)))
+    if not raw:
+        texts = [without_blank_ends(text) for text in texts]
+    if not raw and len(files) > 1:
+        texts[: len(files)] = map(labelled, files, texts)
+    if not (prompt := "\n\n".join(filter(None, [*texts, from_argument(argument or "")]))):
+        raise UsageError('The prompt is empty. Give one, as in: qwen3 generate "Why is the sky blue?"')
+    return prompt
+
+
+def _read_standard_input(encoding: str | None, may_be_unwanted: bool) -> str:
+    hint = threading.Timer(STDIN_HINT_S, notice, ["Waiting for standard input to end. --no-stdin ignores it."])
+    if may_be_unwanted:
+        hint.start()
+    try:
+        return read_text(STANDARD_INPUT, encoding)
+    finally:
+        hint.cancel()

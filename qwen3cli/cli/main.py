@@ -8,14 +8,16 @@ import typer
 
 from qwen3cli import __version__
 from qwen3cli.cli.bench import bench
-from qwen3cli.cli.chat import chat
+from qwen3cli.cli.chat.command import chat
 from qwen3cli.cli.command import command
+from qwen3cli.cli.conversations import conversations
 from qwen3cli.cli.generate import generate
+from qwen3cli.cli.models import models, pull, rm
 
 app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for function in (generate, chat, bench):
+for function in (generate, chat, conversations, models, pull, rm, bench):
     app.command()(command(function))
 
 
@@ -35,7 +37,7 @@ def _root(
 
 
 def main() -> None:
-    for stream in (sys.stdin, sys.stdout, sys.stderr):
+    for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=stream.errors)  # whatever the locale
-    app(prog_name="qwen3")
+    app(prog_name="qwen3", windows_expand_args=False)  # a prompt is not a pattern

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from qwen3cli.checkpoint.catalog import DEFAULT_MODEL, KNOWN_MODELS
+from qwen3cli.cli.text_input import from_argument
 from qwen3cli.engine.settings import Settings
 
 if TYPE_CHECKING:
@@ -17,8 +18,21 @@ def _option(panel: str, text: str, *flags: str, **more: Any) -> Any:
     return typer.Option(*flags, help=text, rich_help_panel=panel, show_default=False, **more)
 
 
+def complete_stored_model(incomplete: str) -> list[str]:
+    from qwen3cli.checkpoint.inventory import stored_models
+
+    return [model.name for model in stored_models() if model.name.startswith(incomplete)]
+
+
 def complete_model(incomplete: str) -> list[str]:
-    return [model.short_name for model in KNOWN_MODELS if model.short_name.startswith(incomplete.lower())]
+    short_names = [model.short_name for model in KNOWN_MODELS if model.short_name.startswith(incomplete)]
+    return short_names + [name for name in complete_stored_model(incomplete) if "/" in name]
+
+
+Encoding = Annotated[
+    str | None,
+    typer.Option(help="Of files and standard input, such as cp1252. Default: UTF-8 or UTF-16.", show_default=False),
+]
 
 
 @dataclass(frozen=True)
@@ -56,10 +70,10 @@ class ModelOptions:
         logging.getLogger("qwen3cli").handlers = [Notices()]
         return asdict(self) | {"progress": show_progress}
 
-    def load(self) -> "Engine":
+    def load(self, draft: str | None = None) -> "Engine":
         from qwen3cli.engine.loading import load
 
-        return load(**self.keywords())
+        return load(**self.keywords(), draft=draft)
 
 
 @dataclass(frozen=True)
@@ -72,6 +86,13 @@ class ReplyOptions:
     think: Annotated[
         bool | None, _option("Reply", "Reason before answering. Default: as the model does.", "--think/--no-think")
     ] = None
+    think_budget: Annotated[int | None, _option("Reply", "The most tokens of reasoning. Default: no limit.")] = None
+    speculate: Annotated[
+        bool,
+        _option(
+            "Reply", "Guess tokens ahead, which changes the speed only. On by default.", "--speculate/--no-speculate"
+        ),
+    ] = True
     temperature: Annotated[float | None, _option("Sampling", "0 is greedy.", "--temperature", "--temp")] = None
     top_k: Annotated[int | None, _option("Sampling", "Keep this many of the likeliest tokens; 0 keeps all.")] = None
     top_p: Annotated[float | None, _option("Sampling", "Keep the likeliest tokens up to this total probability.")] = (
@@ -90,9 +111,22 @@ class ReplyOptions:
 
     def settings(self, **more: Any) -> dict[str, Any]:
         """Checked now, before a model is loaded."""
-        return asdict(Settings(**asdict(self), **more))
+        texts: dict[str, Any] = {
+            "system": self.system and from_argument(self.system),
+            "stop": [*map(from_argument, self.stop or ())],
+        }
+        return vars(Settings(**asdict(self) | texts, **more)).copy()
+
+
+Draft = Annotated[
+    str | None,
+    _option("Model", "A smaller model that guesses tokens ahead.", metavar="MODEL", autocompletion=complete_model),
+]
 
 
 @dataclass(frozen=True)
 class DisplayOptions:
+    hide_thinking: Annotated[bool, _option("Reply", "Show a counter instead of the reasoning.", "--hide-thinking")] = (
+        False
+    )
     stats: Annotated[bool, _option("Reply", "Report token counts and speeds on standard error.", "--stats")] = False

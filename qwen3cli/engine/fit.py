@@ -1,0 +1,125 @@
+"""Whether a model fits this machine's memory and disk, worked out from its config alone."""
+
+import os
+import shutil
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+
+from qwen3cli import machine
+from qwen3cli.backends.base import USABLE_MEMORY
+from qwen3cli.backends.choice import Placement, choose_placement
+from qwen3cli.checkpoint.catalog import KNOWN_MODELS, find_known
+from qwen3cli.checkpoint.files import weight_files
+from qwen3cli.checkpoint.weights import FLOAT_TYPES, empty_model
+from qwen3cli.errors import Qwen3Error
+from qwen3cli.model.config import Qwen3Config
+from qwen3cli.storage import cache_root, model_entry
+
+PACKED_BYTES = {"int8": 1.0, "int4": 4.25 / 8}  # for each weight
+CHECKPOINT_BYTES = 2
+SHORTEST_USEFUL_CONTEXT = 2048
+SMALLER_TYPES = ("bfloat16", "int8", "int4")  # the most faithful first
+
+
+@dataclass(frozen=True)
+class Shortage:
+    what: str  # "memory" or "disk"
+    where: str
+    needed: float
+    available: float
+
+
+@lru_cache
+def count_weights(config: Qwen3Config) -> tuple[int, int]:
+    """In the layers, and in all. The layers are alike, so only one is built."""
+    model = empty_model(replace(config, num_hidden_layers=1))
+    layer, whole = (sum(each.numel() for each in part.parameters()) for part in (model.model.layers, model))
+    return layer * config.num_hidden_layers, whole + layer * (config.num_hidden_layers - 1)
+
+
+def download_bytes(config: Qwen3Config) -> int:
+    return CHECKPOINT_BYTES * count_weights(config)[1]
+
+
+def lacks_weights(folder: Path) -> bool:
+    return not all((folder / name).exists() for name in weight_files(folder))
+
+
+def check_fit(config: Qwen3Config, placement: Placement, name: str, folder: Path | None = None) -> None:
+    """`folder` is the checkpoint's. Weights that it lacks are still to be downloaded into it."""
+    download_to = folder if folder and not os.path.isdir(name) and lacks_weights(folder) else None
+    if not (shortage := find_shortage(config, placement, name, download_to)):
+        return
+    ways_out = [fitting_flags(config, placement, name, download_to), _largest_that_fits(placement, name, download_to)]
+    advice = " or ".join(filter(None, ways_out))
+    advice = f"{advice} would fit." if advice else "No smaller Qwen3 would fit either."
+    if shortage.what == "disk":
+        advice += " HF_HOME and QWEN3_CACHE_DIR move the files."
+    raise Qwen3Error(
+        f"{name} in {_dtype(placement)} needs {shortage.needed / 1e9:.1f} GB of {shortage.what}, "
+        f"and {shortage.available / 1e9:.1f} GB can be used {shortage.where}.\n{advice}"
+    )
+
+
+def find_shortage(config: Qwen3Config, placement: Placement, name: str, download_to: Path | None) -> Shortage | None:
+    needed, available = _memory_needed(config, placement), USABLE_MEMORY * _memory_of(placement.device)
+    if needed > available:
+        return Shortage("memory", f"on the {placement.device} device", needed, available)
+    writes = [(download_to, float(download_bytes(config)))] if download_to else []
+    dtype = _dtype(placement)
+    if dtype in PACKED_BYTES and not any((cache_root() / model_entry(name)).glob(f"{dtype}-*/*/")):
+        writes.append((cache_root(), _packed_bytes(config, dtype)))
+    by_disk = Counter[int]()
+    for path, size in writes:
+        existing = next(each for each in (path, *path.parents) if os.path.exists(each))
+        by_disk[disk := existing.stat().st_dev] += int(size)
+        if by_disk[disk] > (free := shutil.disk_usage(existing).free):
+            return Shortage("disk", f"in {existing}", by_disk[disk], free)
+    return None
+
+
+def fitting_flags(config: Qwen3Config, placement: Placement, name: str, download_to: Path | None) -> str | None:
+    """The flags with which this model would fit, if there are any."""
+    for device in dict.fromkeys([placement.device, "cpu"]):
+        for dtype in SMALLER_TYPES:
+            with suppress(Qwen3Error):  # not every device has every type
+                if not find_shortage(config, choose_placement(config, device, "auto", dtype), name, download_to):
+                    return ("" if device == placement.device else f"--device {device} ") + f"--dtype {dtype}"
+    return None
+
+
+def _largest_that_fits(placement: Placement, name: str, download_to: Path | None) -> str | None:
+    configs = {model.short_name: Qwen3Config(**model.shape) for model in KNOWN_MODELS if model != find_known(name)}
+    fitting = [each for each, config in configs.items() if not find_shortage(config, placement, each, download_to)]
+    return f"-m {max(fitting, key=lambda each: download_bytes(configs[each]))}" if fitting else None
+
+
+def _dtype(placement: Placement) -> str:
+    return "int8" if placement.dtype == "auto" else placement.dtype
+
+
+def _packed_bytes(config: Qwen3Config, dtype: str) -> float:
+    return count_weights(config)[0] * PACKED_BYTES[dtype] + _head_weights(config) * PACKED_BYTES["int4"]
+
+
+def _head_weights(config: Qwen3Config) -> int:
+    return config.vocab_size * config.hidden_size
+
+
+def _memory_needed(config: Qwen3Config, placement: Placement) -> float:
+    dtype = _dtype(placement)
+    if dtype in PACKED_BYTES:  # the checkpoint's own head stays in use beside the packed one
+        weights = _packed_bytes(config, dtype) + _head_weights(config) * CHECKPOINT_BYTES
+    else:
+        weights = count_weights(config)[1] * FLOAT_TYPES[dtype].itemsize
+    return weights + min(SHORTEST_USEFUL_CONTEXT, config.max_position_embeddings) * 2 * config.cache_values_per_token
+
+
+def _memory_of(device: str) -> int:
+    is_separate = device.startswith("cuda")
+    return torch.cuda.get_device_properties(device).total_memory if is_separate else machine.memory_bytes()

@@ -1,0 +1,1 @@
+"""Markdown, rendered a line at a time as it arrives. What is not understood is shown as it was written."""
