@@ -70,7 +70,7 @@ def find_stored(name: str) -> StoredModel:
 
 def _downloads() -> Iterator[StoredModel]:
     try:
-        cache = scan_cache_dir()
+        cache = scan_cache_dir(hub_cache())
     except errors.CacheNotFound:
         return
     for repository in sorted(cache.repos, key=lambda each: each.repo_id):

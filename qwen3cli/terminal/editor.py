@@ -10,7 +10,7 @@ from pathlib import Path
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
-from prompt_toolkit.filters import Condition, is_searching
+from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.layout.processors import TabsProcessor
@@ -51,7 +51,7 @@ class CommandCompleter(Completer):
         if command and space:
             yield from (Completion(word, -len(argument)) for word in command.words() if word.startswith(argument))
         path = argument if command else document.get_word_before_cursor(WORD=True)
-        if (space and command.takes_path) if command else (path and complete_event.completion_requested):
+        if (space and command.takes_path) if command else path:
             yield from PathCompleter(expanduser=True).get_completions(Document(path), complete_event)
 
 
@@ -101,7 +101,7 @@ class Editor:
             prompt_continuation=lambda width, line, is_wrapped: "" if is_wrapped else "  ",
             history=PrivateHistory(history) if history else InMemoryHistory(),
             completer=CommandCompleter(commands),
-            complete_while_typing=Condition(lambda: self._session.default_buffer.text.startswith("/")),
+            complete_while_typing=False,
             key_bindings=_bindings(),
             input_processors=[TabsProcessor(char1=" ", char2=" ")],
             enable_open_in_editor=True,

@@ -43,7 +43,7 @@ def run_on_terminal(start: Callable[[], Session], keeps_history: bool) -> None:
                 notice(news)  # in here, so that a second Ctrl-C does not end the chat
                 news = "Ctrl-D or /exit leaves.\n"
                 text = editor.read()
-                news = "Interrupted. /continue goes on, /retry starts again, and /undo takes the message back.\n"
+                news = "Interrupted. You can /continue, /retry or /undo.\n"
                 obey(session, text)
                 news = ""
             except KeyboardInterrupt:

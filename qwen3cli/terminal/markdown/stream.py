@@ -12,6 +12,7 @@ from qwen3cli.terminal.markdown.table import table_lines
 FENCE = re.compile(rf"(?P<indent>\s*(?:{LIST_MARK})?)(?P<marks>`{{3,}}|~{{3,}})\s*(?P<language>[\w+#-]*)[^`]*")
 RULE = re.compile(r" *([-*_])(?: *\1){2,} *")
 INDENTED = re.compile(rf"(?: {{4}}|\t)(?!\s*{LIST_MARK})")
+PAIRED_MARKS = [re.compile(each) for each in (r"`+", r"\*\*", r"(?<![* ])\*(?!\*)|(?<!\*)\*(?![* ])")]
 PIECE = 320  # characters of an unfinished line that are rendered again for each frame
 TABLE_PREVIEW_ROWS = 6
 
@@ -122,6 +123,6 @@ def _first_piece(source: str) -> str:
     """Up to the last space or wide full stop that lies outside all inline marks, if there is one."""
     for gap in reversed(list(re.finditer(r" |[。，](?=\w)", source))):
         head = source[: gap.end()]
-        if all(len(re.findall(marks, head)) % 2 == 0 for marks in (r"`+", r"\*\*", r"(?<![* ])\*|\*(?![* ])")):
+        if all(len(marks.findall(head)) % 2 == 0 for marks in PAIRED_MARKS):
             return head
     return source
