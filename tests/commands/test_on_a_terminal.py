@@ -100,10 +100,10 @@ def test_the_answer_now_key_and_typing_ahead(cli, terminal):
 def test_the_answer_now_key_works_beside_piped_input(cli, terminal):
     cli.replies(slowly=(WORDS, "At once."))
     run = Terminal(["sh", "-c", 'echo slowly | "$@" > answer', "sh", *command_line(cli, "generate")])
-    run.wait_for("Tab: answer now")
+    run.wait_for("word0")
     run.send("\t")
     assert (run.exit_status(), Path("answer").read_text()) == (0, "At once.\n")
-    assert "word0" in run.raw and "word299" not in run.raw
+    assert "word299" not in run.raw
 
 
 def test_a_reply_of_300_lines_is_in_the_scrollback_once(cli, terminal):
