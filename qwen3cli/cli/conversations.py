@@ -1,7 +1,6 @@
 """`qwen3 conversations`"""
 
 from datetime import datetime
-from pathlib import PurePath
 from typing import Annotated
 
 import typer
@@ -44,12 +43,12 @@ def print_conversations() -> None:
             saved = file.read()
         except Qwen3Error as error:
             notice(str(error), "yellow")
-            rows.append((file.name, "", "", "", "(cannot be read)"))
+            rows.append((file.name, "", "", "(cannot be read)"))
             continue
         changed = f"{datetime.fromtimestamp(file.path.stat().st_mtime):%Y-%m-%d %H:%M}"
-        opening = excerpt(saved.turns[0].question, 40) if saved.turns else ""
-        rows.append((file.name, changed, PurePath(saved.model).name, str(len(saved.turns)), opening))
+        opening = excerpt(saved.turns[0].question, 32) if saved.turns else ""
+        rows.append((file.name, changed, str(len(saved.turns)), opening))
     if rows:
-        print_table(("name", "changed", "model", "turns", "first message"), rows, numbers=["turns"])
+        print_table(("name", "changed", "turns", "first message"), rows, numbers=["turns"])
     else:
         notice("There are no saved conversations.")

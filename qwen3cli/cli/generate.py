@@ -26,7 +26,8 @@ def generate(
         str | None, typer.Argument(help="It follows the files and standard input.", show_default=False)
     ] = None,
     files: Annotated[
-        list[Path] | None, typer.Option("-f", "--file", help="Put this text file in the prompt. Repeatable.")
+        list[Path] | None,
+        typer.Option("-f", "--file", metavar="<path>", help="Put this text file in the prompt. Repeatable."),
     ] = None,
     no_stdin: Annotated[bool, typer.Option("--no-stdin", help="Do not read standard input.")] = False,
     encoding: Encoding = None,

@@ -82,16 +82,16 @@ class ReplyOptions:
     max_tokens: Annotated[
         int | None, _option("Reply", "Default: until the reply ends.", "-n", "--max-tokens", "--max-new-tokens")
     ] = None
-    stop: Annotated[list[str] | None, _option("Reply", "End the answer at this text. Repeatable.")] = None
+    stop: Annotated[list[str] | None, _option("Reply", "End the answer at this text. Repeatable.", metavar="<str>")] = (
+        None
+    )
     think: Annotated[
-        bool | None, _option("Reply", "Reason before answering. Default: as the model does.", "--think/--no-think")
+        bool | None, _option("Thinking", "Reason before answering. Default: as the model does.", "--think/--no-think")
     ] = None
-    think_budget: Annotated[int | None, _option("Reply", "The most tokens of reasoning. Default: no limit.")] = None
+    think_budget: Annotated[int | None, _option("Thinking", "The most tokens of reasoning. Default: no limit.")] = None
     speculate: Annotated[
         bool,
-        _option(
-            "Reply", "Guess tokens ahead, which changes the speed only. On by default.", "--speculate/--no-speculate"
-        ),
+        _option("Speed", "Guess tokens ahead. The text is the same. Default: on.", "--speculate/--no-speculate"),
     ] = True
     temperature: Annotated[float | None, _option("Sampling", "0 is greedy.", "--temperature", "--temp")] = None
     top_k: Annotated[int | None, _option("Sampling", "Keep this many of the likeliest tokens; 0 keeps all.")] = None
@@ -120,13 +120,13 @@ class ReplyOptions:
 
 Draft = Annotated[
     str | None,
-    _option("Model", "A smaller model that guesses tokens ahead.", metavar="MODEL", autocompletion=complete_model),
+    _option("Speed", "A smaller model that guesses tokens ahead.", autocompletion=complete_model),
 ]
 
 
 @dataclass(frozen=True)
 class DisplayOptions:
-    hide_thinking: Annotated[bool, _option("Reply", "Show a counter instead of the reasoning.", "--hide-thinking")] = (
-        False
-    )
-    stats: Annotated[bool, _option("Reply", "Report token counts and speeds on standard error.", "--stats")] = False
+    hide_thinking: Annotated[
+        bool, _option("Thinking", "Show a counter instead of the reasoning.", "--hide-thinking")
+    ] = False
+    stats: Annotated[bool, _option("Speed", "Report token counts and speeds on standard error.", "--stats")] = False

@@ -10,6 +10,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from prompt_toolkit.input import Input
+if sys.platform != "win32":
+    import termios
+
+FLAGS = 3  # where a terminal's mode has its local flags
+_is_held = False
 
 
 @cache
@@ -20,30 +25,34 @@ def keyboard() -> "Input":
     return create_input(always_prefer_tty=True)
 
 
-def _is_ours() -> bool:
-    """Not in a background job, and not before a pipe, where a pager may be reading keys."""
-    if sys.platform == "win32":
-        return False
+def _is_free() -> bool:
+    """Not in a background job, not before a pipe where a pager may read keys, and not in another program's hands."""
     try:
         is_in_foreground = os.tcgetpgrp(sys.stderr.fileno()) == os.getpgrp()
-        return is_in_foreground and not stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
-    except OSError:
+        is_last_in_pipeline = not stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
+        if not (is_in_foreground and is_last_in_pipeline):
+            return False
+        return bool(termios.tcgetattr(keyboard().fileno())[FLAGS] & termios.ICANON)
+    except (OSError, termios.error):
         return False
 
 
 @contextmanager
 def holding_keys() -> Iterator[bool]:
     """Keys are not echoed, and wait to be read. Gives whether that could be done."""
-    if not _is_ours():
-        yield False
+    global _is_held
+    if _is_held or sys.platform == "win32" or not _is_free():
+        yield _is_held
         return
-    import termios
-
     with keyboard().raw_mode():
         mode = termios.tcgetattr(keyboard().fileno())
-        mode[3] |= termios.ISIG | termios.NOFLSH  # Ctrl-C still interrupts, and discards no output
+        mode[FLAGS] |= termios.ISIG | termios.NOFLSH  # Ctrl-C still interrupts, and discards no output
         termios.tcsetattr(keyboard().fileno(), termios.TCSANOW, mode)
-        yield True
+        try:
+            _is_held = True
+            yield True
+        finally:
+            _is_held = False
 
 
 def was_pressed(character: str) -> bool:

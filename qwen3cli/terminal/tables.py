@@ -29,4 +29,5 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers:
         console.width = UNLIMITED_WIDTH
     heading_cells, *cells = ([Text(harmless(cell)) for cell in row] for row in (headings, *rows))
     table = make_table(heading_cells, cells, ["right" if heading in numbers else "left" for heading in headings])
+    table.columns[0].no_wrap = True  # names are there to be copied
     console.print(table, soft_wrap=False)

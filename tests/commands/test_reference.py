@@ -30,7 +30,7 @@ def test_each_command_has_the_flags_that_the_reference_gives(name):
     parameters = typer.main.get_command(app).commands[name].params
     flags = {flag for each in parameters for flag in (*each.opts, *each.secondary_opts) if flag.startswith("-")}
     assert documented(f"qwen3 {name}") | {"--debug"} == flags
-    shown = CliRunner().invoke(app, [name, "--help"], env={"COLUMNS": "200", "NO_COLOR": "1"}).stdout
+    shown = CliRunner().invoke(app, [name, "--help"], env={"COLUMNS": "80", "NO_COLOR": "1"}).stdout
     assert flags <= set(FLAG.findall(shown))
 
 

@@ -35,7 +35,7 @@ def run_on_terminal(start: Callable[[], Session], keeps_history: bool) -> None:
     with editor.holding_keys():
         session = start()
         session.confirm = editor.confirm
-        notice(f"{session.engine.name}, {session.engine.backend.dtype}. /help lists the commands; Ctrl-D leaves.")
+        notice(f"{session.engine.name}, {session.engine.backend.dtype}. /help for help, Ctrl-D to leave.")
         show_last_turn(session)
         news = ""
         while True:

@@ -177,7 +177,7 @@ def show_last_turn(session: Session) -> None:
             writer.write(turns[-1].answer)
 
 
-@command("/export FILE", "Write the transcript as Markdown, or as messages to a .json file.")
+@command("/export FILE", "Write the transcript as Markdown, or to a .json file.")
 def _export(session: Session, argument: str) -> None:
     path, conversation = Path(os.path.realpath(_path(argument))), session.conversation
     if os.path.exists(path):
