@@ -1,5 +1,7 @@
 """The `qwen3` entry point."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
@@ -37,6 +39,7 @@ def _root(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Python's last collection, over all of torch, would delay the exit
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=stream.errors)  # whatever the locale
