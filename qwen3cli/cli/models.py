@@ -21,6 +21,8 @@ def models() -> None:
         for each in survey_models()
     ]
     print_table(("model", "size", "on disk", "state", "fits"), rows, numbers=("size", "on disk"))
+    if sys.stdout.isatty():
+        notice("\n-m also takes short names, such as 0.6b, 8b-base or 4b-instruct.")
 
 
 def pull(

@@ -27,16 +27,16 @@ def survey_models() -> Iterator[ModelSummary]:
     stored = {model.name: model for model in stored_models()}
     for known in KNOWN_MODELS:
         model = stored.pop(known.hub_id, StoredModel(known.hub_id, None, []))
-        yield _summary(known.short_name, model, Qwen3Config(**known.shape), placement)
+        yield _summary(model, Qwen3Config(**known.shape), placement)
     for model in stored.values():
         if model.snapshot:
             with suppress(Qwen3Error):  # another program's model, which cannot be run here
-                yield _summary(model.name, model, Qwen3Config.from_dict(read_json(model.snapshot / CONFIG)), placement)
+                yield _summary(model, Qwen3Config.from_dict(read_json(model.snapshot / CONFIG)), placement)
         elif not any(holding.is_download for holding in model.holdings):
             yield ModelSummary(model.name, None, model.holdings[0].size, "packed only", "")
 
 
-def _summary(name: str, model: StoredModel, config: Qwen3Config, placement: Placement) -> ModelSummary:
+def _summary(model: StoredModel, config: Qwen3Config, placement: Placement) -> ModelSummary:
     is_whole = False
     with suppress(Qwen3Error):  # a damaged index
         is_whole = model.snapshot is not None and not lacks_weights(model.snapshot)
@@ -47,4 +47,4 @@ def _summary(name: str, model: StoredModel, config: Qwen3Config, placement: Plac
         flags = fitting_flags(config, placement, model.name, download_to)
         fit = f"with {flags}" if flags else f"no ({shortage.what})"
     disk_bytes = sum(holding.size for holding in model.holdings) if model.holdings else None
-    return ModelSummary(name, download_bytes(config), disk_bytes, state, fit)
+    return ModelSummary(model.name, download_bytes(config), disk_bytes, state, fit)

@@ -15,9 +15,11 @@ from qwen3cli.engine.fit import check_fit, count_weights
 from qwen3cli.errors import Qwen3Error
 from qwen3cli.model.config import Qwen3Config
 from qwen3cli.storage import model_entry
+from tests import tiny
 from tests.commands.conftest import Terminal, environment
 from tests.stand_in_hub import REPOSITORY, StandInHub
 
+QWEN3 = [sys.executable, "-m", "qwen3cli"]
 INT8 = Placement("cpu", "numba", "auto")
 
 
@@ -81,7 +83,8 @@ def test_the_list(machine, tmp_path, tiny_folder):
     (add_download(tmp_path, "Qwen/Qwen3-0.6B", tiny_folder) / "model.safetensors").unlink()
     (add_download(tmp_path, "some/bert", tiny_folder) / "config.json").write_text('{"model_type": "bert"}')
     add_packed(tmp_path, "random-weights-1")
-    rows = {line.split()[0]: " ".join(line.split()[1:]) for line in run("models").stdout.splitlines()}
+    lines = [line.split() for line in run("models").stdout.splitlines()]
+    rows = {name.lower().removeprefix("qwen/qwen3-"): " ".join(rest) for name, *rest in lines}
     assert (rows["4b"], rows["8b"], rows["32b"]) == ("8.0 GB yes", "16.4 GB with --dtype int4", "65.5 GB no (memory)")
     assert rows["0.6b"].endswith("partial yes") and rows["some/tiny"].endswith("downloaded yes")
     assert rows[model_entry("random-weights-1").name] == "2.0 kB packed only" and "some/bert" not in rows
@@ -103,17 +106,28 @@ def test_rm_says_what_it_will_delete_and_deletes_only_that(machine, tmp_path, ow
     assert left() == [False, True, False, False, False, False, True]
 
 
-def test_pull_complete_and_rm(own_folder, tmp_path):
-    qwen3 = [sys.executable, "-m", "qwen3cli"]
-    with StandInHub(own_folder) as hub:
+def pull(folder, tmp_path):
+    """From a stand-in Hub into a private cache. Gives the messages, the files fetched and the environment."""
+    with StandInHub(folder) as hub:
         private = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HOME": str(tmp_path / "home")}
         variables = environment(**private, HF_TOKEN="", HF_HUB_OFFLINE="0", NO_PROXY="127.0.0.1")
-        pulled = subprocess.run([*qwen3, "pull", REPOSITORY, "--device", "cpu"], env=variables, capture_output=True)
+        pulled = subprocess.run([*QWEN3, "pull", REPOSITORY, "--device", "cpu"], env=variables, capture_output=True)
         hub.shutdown()
-    assert b"test/tiny is ready, in int8" in pulled.stderr
+    return pulled.stderr.decode(), hub.downloads(), variables
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(own_folder, tmp_path):
+    tiny.edit_json(own_folder / "config.json", hidden_size=1 << 20, intermediate_size=1 << 22)
+    message, downloads, _ = pull(own_folder, tmp_path)
+    assert "GB of memory" in message and "would fit" in message and "model.safetensors" not in downloads
+
+
+def test_pull_complete_and_rm(own_folder, tmp_path):
+    message, _, variables = pull(own_folder, tmp_path)
+    assert "test/tiny is ready, in int8" in message
     completing = variables | {"_QWEN3_COMPLETE": "complete_bash", "COMP_WORDS": "qwen3 chat -m ", "COMP_CWORD": "3"}
-    assert {b"0.6b", b"test/tiny"} <= set(subprocess.check_output(qwen3, env=completing).split())
-    rm = Terminal([*qwen3, "rm", REPOSITORY], **private)
+    assert {b"0.6b", b"test/tiny"} <= set(subprocess.check_output(QWEN3, env=completing).split())
+    rm = Terminal([*QWEN3, "rm", REPOSITORY], **variables)
     rm.wait_for("Delete? [y/N]")
     rm.send("y\r")
     assert rm.exit_status() == 0 and re.search(r"the download.*packed weights.*Freed", rm.raw, re.DOTALL)
