@@ -14,10 +14,11 @@ from qwen3cli import machine
 from qwen3cli.backends.base import USABLE_MEMORY
 from qwen3cli.backends.choice import Placement, choose_placement
 from qwen3cli.checkpoint.catalog import KNOWN_MODELS, find_known
-from qwen3cli.checkpoint.files import weight_files
-from qwen3cli.checkpoint.weights import FLOAT_TYPES, empty_model
+from qwen3cli.checkpoint.files import WEIGHT_INDEX, read_json, weight_files
+from qwen3cli.checkpoint.weights import FLOAT_TYPES
 from qwen3cli.errors import Qwen3Error
 from qwen3cli.model.config import Qwen3Config
+from qwen3cli.model.decoder import Block
 from qwen3cli.storage import cache_root, model_entry
 
 PACKED_BYTES = {"int8": 1.0, "int4": 4.25 / 8}  # for each weight
@@ -34,16 +35,32 @@ class Shortage:
     available: float
 
 
-@lru_cache
 def count_weights(config: Qwen3Config) -> tuple[int, int]:
-    """In the layers, and in all. The layers are alike, so only one is built."""
-    model = empty_model(replace(config, num_hidden_layers=1))
-    layer, whole = (sum(each.numel() for each in part.parameters()) for part in (model.model.layers, model))
-    return layer * config.num_hidden_layers, whole + layer * (config.num_hidden_layers - 1)
+    """In the layers, and in all."""
+    in_layers = _layer_weights(replace(config, eos_token_id=None))  # a list cannot be a cache's key
+    return in_layers, in_layers + _head_weights(config) * (1 if config.tie_word_embeddings else 2) + config.hidden_size
+
+
+@lru_cache
+def _layer_weights(config: Qwen3Config) -> int:
+    """Only one layer of each kind is built, since thousands of experts would take seconds."""
+    kinds = [config.has_experts(layer) for layer in range(config.num_hidden_layers)]
+    with torch.device("meta"):
+        blocks = {kind: Block(config, kinds.index(kind)) for kind in set(kinds)}
+    return sum(kinds.count(kind) * each.numel() for kind, block in blocks.items() for each in block.parameters())
 
 
 def download_bytes(config: Qwen3Config) -> int:
     return CHECKPOINT_BYTES * count_weights(config)[1]
+
+
+def _still_to_download(config: Qwen3Config, folder: Path) -> float:
+    """An index's own total is not exact, but it tells of a checkpoint in 8 bits."""
+    size = download_bytes(config)
+    match read_json(folder / WEIGHT_INDEX, optional=True):
+        case {"metadata": {"total_size": int(stated)}}:
+            size = min(size, stated)
+    return size - sum(path.stat().st_size for path in folder.glob("*.safetensors") if path.exists())
 
 
 def lacks_weights(folder: Path) -> bool:
@@ -70,7 +87,7 @@ def find_shortage(config: Qwen3Config, placement: Placement, name: str, download
     needed, available = _memory_needed(config, placement), USABLE_MEMORY * _memory_of(placement.device)
     if needed > available:
         return Shortage("memory", f"on the {placement.device} device", needed, available)
-    writes = [(download_to, float(download_bytes(config)))] if download_to else []
+    writes = [(download_to, _still_to_download(config, download_to))] if download_to else []
     dtype = _dtype(placement)
     if dtype in PACKED_BYTES and not any((cache_root() / model_entry(name)).glob(f"{dtype}-*/*/")):
         writes.append((cache_root(), _packed_bytes(config, dtype)))
@@ -95,7 +112,8 @@ def fitting_flags(config: Qwen3Config, placement: Placement, name: str, download
 
 def _largest_that_fits(placement: Placement, name: str, download_to: Path | None) -> str | None:
     configs = {model.short_name: Qwen3Config(**model.shape) for model in KNOWN_MODELS if model != find_known(name)}
-    fitting = [each for each, config in configs.items() if not find_shortage(config, placement, each, download_to)]
+    beside = download_to and download_to.parent  # the same disk, without this model's files
+    fitting = [each for each, config in configs.items() if not find_shortage(config, placement, each, beside)]
     return f"-m {max(fitting, key=lambda each: download_bytes(configs[each]))}" if fitting else None
 
 

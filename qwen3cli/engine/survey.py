@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from qwen3cli.backends.choice import Placement, choose_placement
 from qwen3cli.checkpoint.catalog import KNOWN_MODELS
+from qwen3cli.checkpoint.config_file import config_from_json
 from qwen3cli.checkpoint.files import CONFIG, read_json
 from qwen3cli.checkpoint.inventory import StoredModel, hub_cache, stored_models
 from qwen3cli.engine.fit import download_bytes, find_shortage, fitting_flags, lacks_weights
@@ -31,7 +32,7 @@ def survey_models() -> Iterator[ModelSummary]:
     for model in stored.values():
         if model.snapshot:
             with suppress(Qwen3Error):  # another program's model, which cannot be run here
-                yield _summary(model, Qwen3Config.from_dict(read_json(model.snapshot / CONFIG)), placement)
+                yield _summary(model, config_from_json(read_json(model.snapshot / CONFIG)), placement)
         elif not any(holding.is_download for holding in model.holdings):
             yield ModelSummary(model.name, None, model.holdings[0].size, "packed only", "")
 

@@ -53,9 +53,11 @@ def add_download(tmp_path, name, source):
     return shutil.copytree(source, tmp_path / "hub" / f"models--{name.replace('/', '--')}" / "snapshots" / name[-1])
 
 
-@pytest.mark.parametrize("name", ["0.6b", "8b"])
-def test_one_layer_is_enough_to_count_the_weights(name):
-    assert count_weights(shape(name))[1] == sum(each.numel() for each in empty_model(shape(name)).parameters())
+@pytest.mark.parametrize(
+    "config", [shape("0.6b"), shape("8b"), Qwen3Config(num_experts=8, mlp_only_layers=(0, 5), eos_token_id=[1, 2])]
+)
+def test_the_count_of_weights_is_that_of_the_whole_model(config):
+    assert count_weights(config)[1] == sum(each.numel() for each in empty_model(config).parameters())
 
 
 def test_too_little_memory_names_the_dtype_and_the_size_that_fit(machine):
@@ -71,6 +73,10 @@ def test_disk_is_needed_only_for_what_is_not_there_yet(machine, tmp_path):
     with pytest.raises(Qwen3Error, match=r"11\.9 GB of disk.*\n--dtype bfloat16 or -m 1.7b would fit"):
         machine.memory = 16e9
         check_fit(shape("4b"), INT8, "Qwen/Qwen3-4B", tmp_path)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text('{"metadata": {"total_size": 4500000000}, "weight_map": {"a": "model.safetensors"}}')
+    check_fit(shape("4b"), INT8, "Qwen/Qwen3-4B", tmp_path)
+    index.unlink()
     (tmp_path / "model.safetensors").touch()
     check_fit(shape("4b"), INT8, "Qwen/Qwen3-4B", tmp_path)
     add_packed(tmp_path, "Qwen/Qwen3-4B")
