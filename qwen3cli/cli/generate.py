@@ -71,7 +71,7 @@ def _read_schema(path: Path) -> dict[str, Any]:
 def _gather_prompt(argument: str | None, files: list[Path], no_stdin: bool, encoding: str | None, raw: bool) -> str:
     """The material first and the request last, which is the order that models follow best."""
     texts = [read_text(path, encoding) for path in files]
-    if sys.stdin and not (no_stdin or STANDARD_INPUT in files or sys.stdin.isatty()):
+    if not (no_stdin or STANDARD_INPUT in files or sys.stdin.isatty()):
         texts.append(_read_standard_input(encoding, may_be_unwanted=bool(argument or files)))
     if not raw:
         texts = [without_blank_ends(text) for text in texts]

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import os
 import sys
 from typing import Annotated
 
@@ -40,6 +41,7 @@ def _root(
 
 def main() -> None:
     atexit.register(gc.freeze)  # Python's last collection, over all of torch, would delay the exit
+    sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115 (closed is the same as empty, for the whole run)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=stream.errors)  # whatever the locale

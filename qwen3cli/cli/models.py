@@ -68,7 +68,7 @@ def rm(
 
 def _agrees() -> bool:
     """A script is never asked: it could wait for ever."""
-    return bool(sys.stdin) and sys.stdin.isatty() and typer.confirm("Delete?", err=True)
+    return sys.stdin.isatty() and typer.confirm("Delete?", err=True)
 
 
 def _size(count: int | None) -> str:

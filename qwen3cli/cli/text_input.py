@@ -69,7 +69,7 @@ def _opened(path: Path, encoding: str | None, advice: str) -> Iterator[TextIO]:
 
 
 def _standard_input() -> io.BufferedReader:
-    source: Any = sys.stdin.buffer if sys.stdin else io.BytesIO()
+    source: Any = sys.stdin.buffer
     return source if hasattr(source, "peek") else io.BufferedReader(source)
 
 

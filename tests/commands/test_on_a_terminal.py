@@ -106,6 +106,11 @@ def test_the_answer_now_key_works_beside_piped_input(cli, terminal):
     assert "word299" not in run.raw
 
 
+def test_closed_standard_input_is_empty(cli):
+    run = Terminal(["sh", "-c", '"$@" <&-', "sh", *command_line(cli, "generate", "Hi")])
+    assert (run.exit_status(), run.lines()) == (0, ["Hm.", "", "Noted."])
+
+
 def test_a_reply_of_300_lines_is_in_the_scrollback_once(cli, terminal):
     items = [f"- item **{number}**" for number in range(100)]
     code = [f"    x{number} = '{number}'" for number in range(197)]

@@ -46,7 +46,7 @@ def chat(
     def start() -> Session:
         return Session(model.load(draft), settings, display, encoding, saved, None if no_save else file)
 
-    if sys.stdin and sys.stdin.isatty():
+    if sys.stdin.isatty():
         run_on_terminal(start, keeps_history=not no_save)
     else:
         run_on_lines(start())
