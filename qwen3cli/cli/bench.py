@@ -12,6 +12,7 @@ import typer
 from qwen3cli import __version__
 from qwen3cli.checkpoint.catalog import chosen_name
 from qwen3cli.cli.options import ModelOptions
+from qwen3cli.cli.text_input import read_text
 from qwen3cli.errors import UsageError
 
 if TYPE_CHECKING:
@@ -56,19 +57,19 @@ def bench(
     ]
     if file and not quality:
         raise UsageError("A file is read only by --quality.")
-    if (quality or workload) and random_weights:
-        raise UsageError("--quality and --workload need trained weights, not --random-weights.")
+    if (quality or workload or model.lora) and random_weights:
+        raise UsageError("--quality, --workload and --lora need trained weights, not --random-weights.")
     if not (cases or quality or workload):
         raise UsageError("-p 0 and -n 0 leave nothing to measure.")
 
     from qwen3cli import machine
     from qwen3cli.cli.bench_tables import print_report
-    from qwen3cli.engine.benchmark import SpeedTest, measure_speed
+    from qwen3cli.engine.benchmark import SpeedTest, measure_speed, quality_text
     from qwen3cli.engine.loading import load_random_weights
     from qwen3cli.engine.workload import WORKLOAD, measure_workload
     from qwen3cli.terminal.output import show_progress
 
-    text = _quality_text(file) if quality else None
+    text = (read_text(file, advice="Save it as UTF-8.") if file else quality_text()) if quality else None
     started = time.perf_counter()
     engine = None if random_weights else model.load()
     loop = engine.loop if engine else load_random_weights(**model.keywords())
@@ -122,17 +123,11 @@ def _describe(loop: "Loop", model: ModelOptions, repetitions: int, random_weight
     }
 
 
-def _quality_text(file: Path | None) -> str:
-    from qwen3cli.engine.benchmark import quality_text
-
-    return file.read_text(encoding="utf-8-sig") if file else quality_text()
-
-
 def _quality(engine: "Engine", model: ModelOptions, text: str) -> dict[str, float]:
     from qwen3cli.engine.benchmark import measure_quality
 
     tokens = engine.prompter.raw(text).ids
     if len(tokens) < 2:
         raise UsageError("--quality needs a text of at least two tokens.")
-    reference = replace(model, backend="reference", dtype="float32", context=2).load()
+    reference = replace(model, backend="reference", dtype="float32").load()
     return measure_quality(engine.backend, reference.backend, tokens)

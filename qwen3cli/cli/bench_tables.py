@@ -3,19 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich import box
-from rich.table import Table
-
-from qwen3cli.terminal.output import harmless, plain_console
+from qwen3cli.terminal.output import harmless
+from qwen3cli.terminal.tables import print_table
 
 
 def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for index, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if index else "left")
-    for row in rows:
-        table.add_row(*row)
-    plain_console().print("", table, sep="\n")
+    print()
+    print_table(headings, rows, numbers=headings[1:])
 
 
 def print_report(report: dict[str, Any]) -> None:

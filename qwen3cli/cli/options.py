@@ -58,6 +58,10 @@ class ModelOptions:
     context: Annotated[
         int | None, _option("Model", "Cache length in tokens. Default: the model's own, or what fits.")
     ] = None
+    yarn: Annotated[bool, _option("Model", "Allow a --context of up to four times the native length.", "--yarn")] = (
+        False
+    )
+    lora: Annotated[str | None, _option("Model", "A PEFT LoRA adapter to merge: a folder or a Hub id.")] = None
 
     def keywords(self) -> dict[str, Any]:
         """For the functions that load, with their progress and notices sent to standard error."""

@@ -12,6 +12,7 @@ from qwen3cli.checkpoint.checkpoint import Checkpoint
 from qwen3cli.checkpoint.config_file import stretch_context
 from qwen3cli.checkpoint.random_weights import find_shape, random_model
 from qwen3cli.engine.engine import Engine
+from qwen3cli.engine.fit import check_fit
 from qwen3cli.engine.loop import Loop
 from qwen3cli.engine.settings import checkpoint_sampling
 from qwen3cli.engine.speculation.draft_model import DraftModel
@@ -55,6 +56,7 @@ def load(
         checkpoint.config = stretch_context(checkpoint.config, context)
     check_context(context, checkpoint.config.max_position_embeddings)
     placement = choose_placement(checkpoint.config, device, backend, dtype)
+    check_fit(checkpoint.config, placement, checkpoint.name, checkpoint.folder)
     prompter = _read_prompter(checkpoint)
     try:
         sampling = checkpoint_sampling(checkpoint.generation_config)
@@ -76,6 +78,7 @@ def load(
         successors = load_successors(source, loaded, opening, prompter.tokenizer.size, progress)
     if drafter:
         draft_placement = choose_placement(drafter.config, placement.device, backend, dtype)
+        check_fit(drafter.config, draft_placement, drafter.name, drafter.folder)
         small = load_backend(_source(drafter, prompter, progress), draft_placement, threads, progress)
         draft_model = DraftModel(small, min(context, fitting_context(small, None)), loaded)
     loop = Loop(loaded, context, Speculator(successors, draft_model))
@@ -111,10 +114,13 @@ def load_random_weights(
     backend: str = "auto",
     threads: int | None = None,
     context: int | None = None,
+    yarn: bool = False,
+    lora: None = None,
     progress: Progress = no_progress,
 ) -> Loop:
     """A model's shape alone. With no tokenizer, it serves only to measure speed."""
     threads, config = choose_threads(threads), find_shape(model, revision, offline)
+    config = stretch_context(config, context) if yarn else config
     check_context(context, config.max_position_embeddings)
     placement = choose_placement(config, device, backend, dtype)
 
@@ -123,7 +129,8 @@ def load_random_weights(
             *(random.Random(seed).choices(range(config.vocab_size), k=RANDOM_SAMPLE_TOKENS) for seed in (0, 1))
         )
 
-    source = ModelSource(random_model(config), f"random-weights-{fingerprint(config)}", "", samples)
+    check_fit(config, placement, name := f"random-weights-{fingerprint(config)}")
+    source = ModelSource(random_model(config), name, "", samples)
     loaded = load_backend(source, placement, threads, progress)
     return Loop(loaded, fitting_context(loaded, context))
 

@@ -1,0 +1,88 @@
+"""`qwen3 generate --batch`: JSON Lines in, JSON Lines out."""
+
+import itertools
+import json
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qwen3cli.cli.text_input import STANDARD_INPUT, read_lines
+from qwen3cli.errors import Qwen3Error, UsageError
+from qwen3cli.terminal.output import notice, show_progress
+
+if TYPE_CHECKING:
+    from qwen3cli.engine.engine import Engine, PromptSource
+
+ADVICE = "Save it as UTF-8, as JSON requires."
+
+
+def run_batch(path: Path, load: Callable[[], "Engine"], settings: dict[str, Any], stats: bool) -> None:
+    total = _count_lines(path)
+    lines = ((number, line) for number, line in enumerate(read_lines(path, advice=ADVICE), 1) if line.strip())
+    first = list(itertools.islice(lines, 1))  # an unreadable input fails before the model loads
+    labels: deque[tuple[int, dict[str, Any]]] = deque()  # of the lines in progress
+
+    def prompts() -> Iterator["PromptSource | Qwen3Error"]:
+        number = 0
+        try:
+            for number, line in itertools.chain(first, lines):
+                label, prompt = _parse(line)
+                labels.append((number, label))
+                yield prompt
+        except Qwen3Error as error:  # a pipe turned unreadable; the replies in progress still finish
+            labels.append((number + 1, {}))
+            yield error
+
+    results = load().generate_batch(prompts(), **settings)
+    done = failed = tokens = 0
+    started = time.perf_counter()
+    with show_progress("Answering", total) as advance:
+        for result in results:
+            number, label = labels.popleft()
+            if isinstance(result, Qwen3Error):
+                row, failed = label | {"error": f"Line {number}: {result}"}, failed + 1
+            else:
+                row, tokens = label | asdict(result), tokens + len(result.token_ids)
+            _write(row)
+            done += 1
+            advance(1)
+    if stats:
+        notice(f"{done} prompts | {tokens} tokens, {tokens / (time.perf_counter() - started):.1f} tok/s")
+    if failed:
+        raise Qwen3Error(f"{failed} of {done} lines failed. Their rows hold an error instead of a reply.")
+
+
+def _count_lines(path: Path) -> int | None:
+    """None for what can be read only once."""
+    if path == STANDARD_INPUT or not path.is_file():
+        return None
+    return sum(1 for line in read_lines(path, advice=ADVICE) if line.strip())
+
+
+def _parse(line: str) -> tuple[dict[str, Any], "PromptSource | Qwen3Error"]:
+    """The line's id if it has one, and its prompt or what is wrong with it."""
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        return {}, UsageError(f"It is not one JSON object on one line ({getattr(error, 'msg', error)}).")
+    fields = {name.lower(): value for name, value in fields.items()} if isinstance(fields, dict) else {}
+    label = {"id": fields["id"]} if "id" in fields else {}
+    prompt, messages = fields.get("prompt"), fields.get("messages")
+    if isinstance(prompt, str) and prompt and messages is None:
+        return label, prompt
+    if isinstance(messages, list) and prompt is None:
+        return label, messages
+    return label, UsageError('It needs an object with either a "prompt" text or a "messages" list.')
+
+
+def _write(row: dict[str, Any]) -> None:
+    # Escaped where a terminal could obey a control character, or where an id holds half a surrogate pair.
+    with suppress(UnicodeEncodeError):
+        print(json.dumps(row, ensure_ascii=sys.stdout.isatty()), flush=True)
+        return
+    print(json.dumps(row), flush=True)
