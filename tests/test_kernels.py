@@ -17,7 +17,7 @@ from qwen3cli.backends.cpu.team import Team
 from qwen3cli.backends.reference import ReferenceBackend
 from qwen3cli.model.cache import Span
 from qwen3cli.progress import no_progress
-from qwen3cli.quant.calibration import LAYER_TRIES, Samples, pack_model
+from qwen3cli.quant.calibration import Samples, pack_model
 from qwen3cli.quant.layout import GROUP, Layout
 from qwen3cli.quant.packed import map_packed
 from qwen3cli.quant.rounding import hadamard_matrix, pack_rows
@@ -153,7 +153,7 @@ def test_integer_sums_never_overflow(library, bits, tolerance):
     )
     weights = (rotated.view(count, -1, GROUP) @ hadamard_matrix()).flatten(1)
     weights /= weights.square().mean(1, keepdim=True).sqrt()
-    packed = pack_rows(weights, torch.ones(width), bits, Layout(isa.panel, isa.weight_offset), LAYER_TRIES)
+    packed = pack_rows(weights, torch.ones(width), bits, Layout(isa.panel, isa.weight_offset))
 
     x, normed, out = (padded_rows(count, size) for size in (width, width, count))
     x[:] = weights.numpy()

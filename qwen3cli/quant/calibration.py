@@ -13,15 +13,14 @@ from qwen3cli.model.decoder import MLP, LanguageModel
 from qwen3cli.model.operations import Operations
 from qwen3cli.model.rope import rope_table
 from qwen3cli.progress import Advance, Progress
+from qwen3cli.quant.feedback import Stretch, plan_feedback
 from qwen3cli.quant.layout import Layout, round_up
 from qwen3cli.quant.packed import DATA, INDEX, PackedWriter
-from qwen3cli.quant.rounding import channel_scales, pack_rows
+from qwen3cli.quant.rounding import channel_scales, pack_rows, rotate_inputs
 
-PIECE_VALUES = 1 << 20  # weights widened at once: they stay in the processor's cache
-LAYER_TRIES = (0.85, 0.92, 1.0, 1.08, 1.16)
+PIECE_VALUES = 1 << 21  # weights widened at once: they stay in the processor's cache
 BEGINNINGS = 8
 STRANGERS = 32  # tokens that every expert is calibrated on, beside those routed to it, which may be none
-HEAD_TRIES = (1.0,)  # the packed head only draws up a shortlist
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Packer(_Exact):
         self._bits, self._layout, self._writer, self._advance = bits, layout, writer, advance
 
     def project(self, x: Tensor, *linears: nn.Linear) -> list[Tensor]:
-        self.pack(self._calibration_part(x), linears, self._bits, LAYER_TRIES)
+        self._pack(self._calibration_part(x), linears)
         return super().project(x, *linears)
 
     def _calibration_part(self, x: Tensor) -> Tensor:
@@ -88,17 +87,24 @@ class Packer(_Exact):
         scales = self._scales(inputs, [linear for mlp in mlps for linear in (mlp.gate_proj, mlp.up_proj)])
         strangers = inputs[1 :: max(1, len(inputs) // STRANGERS)]
         for index, mlp in enumerate(mlps):
-            self._write((mlp.gate_proj, mlp.up_proj), scales, self._bits, LAYER_TRIES)
             seen = torch.cat([inputs[(chosen == index).any(1)], strangers])
+            self._pack(seen, (mlp.gate_proj, mlp.up_proj), scales)
             inner = self.swiglu(self.linear(seen, mlp.gate_proj), self.linear(seen, mlp.up_proj))
-            self.pack(inner, [mlp.down_proj], self._bits, LAYER_TRIES)
+            self._pack(inner, [mlp.down_proj])
         return super().mix_experts(residual, x, scores, experts)
 
     def expert(self, x: Tensor, expert: nn.Module) -> Tensor:
         return _Exact(self.config, self.rope).expert(x, expert)  # it is packed already
 
-    def pack(self, inputs: Tensor, linears: Sequence[nn.Linear], bits: int, tries: tuple[float, ...]) -> None:
-        self._write(linears, self._scales(inputs, linears), bits, tries)
+    def pack_head(self, hidden: Tensor, head: nn.Linear) -> None:
+        """In rough int4, since it only draws up a shortlist."""
+        self._write([head], self._scales(self._calibration_part(hidden), [head]), 4, ())
+
+    def _pack(self, inputs: Tensor, linears: Sequence[nn.Linear], scales: Tensor | None = None) -> None:
+        scales = self._scales(inputs, linears) if scales is None else scales
+        self._write(
+            linears, scales, self._bits, plan_feedback(rotate_inputs(inputs, scales)) if self._bits == 4 else ()
+        )
 
     def _scales(self, inputs: Tensor, linears: Sequence[nn.Linear]) -> Tensor:
         input_power, weight_power = inputs.square().mean(0), torch.zeros(inputs.shape[1])
@@ -110,10 +116,11 @@ class Packer(_Exact):
             raise Qwen3Error(f"The checkpoint has weights that are not finite, at or before {name}. Download it again.")
         return channel_scales(input_power, weight_power / sum(linear.out_features for linear in linears))
 
-    def _write(self, linears: Sequence[nn.Linear], scales: Tensor, bits: int, tries: tuple[float, ...]) -> None:
+    def _write(self, linears: Sequence[nn.Linear], scales: Tensor, bits: int, feedback: Sequence[Stretch]) -> None:
         weights = [linear.weight for linear in linears]
         pieces = (
-            pack_rows(piece, scales, bits, self._layout, tries) for piece in widened_rows(weights, self._layout.panel)
+            pack_rows(piece, scales, bits, self._layout, feedback)
+            for piece in widened_rows(weights, self._layout.panel)
         )
         self._writer.add(self._names[linears[0]], bits, pieces, 1 / scales)
         self._advance(sum(weight.numel() for weight in weights))
@@ -132,6 +139,6 @@ def pack_model(
         writer = PackedWriter(file)
         packer = Packer(model, samples, bits, layout, writer, advance)
         hidden = model.hidden_states(torch.tensor([[token for each in samples.sequences() for token in each]]), packer)
-        packer.pack(hidden[0, : -len(samples.check)], [model.lm_head], 4, HEAD_TRIES)
+        packer.pack_head(hidden, model.lm_head)
     (folder / INDEX).write_text(json.dumps(writer.index))
     return hidden[0, -len(samples.check) :]

@@ -4,6 +4,7 @@ Both first scale each input channel, then rotate groups of channels with a Hadam
 inverse scale and the same rotation, so the product is unchanged, but no channel stands out any more.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -11,10 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qwen3cli.quant.feedback import Stretch
 from qwen3cli.quant.layout import BLOCKS, GROUP, INT4_LEVELS, ROUNDING_NORM, WEIGHT_NORM, Layout, round_up
 
 TINY = 1e-30
 LEVEL_SPREAD = 18.7  # the Gaussian deviation that INT4_LEVELS fit
+STEP_TRIES = (0.85, 0.92, 1.0, 1.08, 1.16)
 LOOKUP_RANGE = 64  # beyond the outermost level
 
 
@@ -49,14 +52,21 @@ class PackedRows(NamedTuple):
     row_scales: Tensor
 
 
-def pack_rows(weights: Tensor, scales: Tensor, bits: int, layout: Layout, tries: tuple[float, ...]) -> PackedRows:
-    """`weights` is float32 [rows, inputs]. `tries` are the relative step sizes that int4 chooses among."""
+def rotate_inputs(inputs: Tensor, scales: Tensor) -> Tensor:
+    """[tokens, channels] as the kernels will see them, before rounding."""
+    return ((_pad_channels(inputs) / scales).view(len(inputs), -1, GROUP) @ hadamard_matrix()).flatten(1)
+
+
+def pack_rows(
+    weights: Tensor, scales: Tensor, bits: int, layout: Layout, feedback: Sequence[Stretch] = ()
+) -> PackedRows:
+    """`weights` is float32 [rows, inputs]. Without `feedback`, int4 is rounded quickly and roughly."""
     rows = round_up(len(weights), layout.panel)
     if weights.shape != (rows, len(scales)):
         weights = F.pad(weights, (0, len(scales) - weights.shape[1], 0, rows - len(weights)))
     # The kernels rotate activations with the plain matrix, so both halves of its norm go here.
     rotated = (weights * scales).view(rows, -1, GROUP) @ (hadamard_matrix() / GROUP)
-    return _pack_int8(rotated, layout) if bits == 8 else _pack_int4(rotated, layout, tries)
+    return _pack_int8(rotated, layout) if bits == 8 else _pack_int4(rotated, layout, feedback)
 
 
 @cache
@@ -88,8 +98,9 @@ def _nearest_level() -> tuple[Tensor, Tensor]:
     return indices.to(torch.uint8), levels[indices]
 
 
-def _pack_int4(groups: Tensor, layout: Layout, tries: tuple[float, ...]) -> PackedRows:
-    indices, values = _nearest_level()
+def _round_int4(groups: Tensor, tries: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """Each weight's slot in the tables of `_nearest_level`, and each group's scale."""
+    _, values = _nearest_level()
 
     def slots(steps: Tensor) -> Tensor:
         return (groups * (2 / steps)[..., None]).add_(2 * LOOKUP_RANGE).clamp_(0, 4 * LOOKUP_RANGE - 1).int().flatten()
@@ -106,7 +117,22 @@ def _pack_int4(groups: Tensor, layout: Layout, tries: tuple[float, ...]) -> Pack
         best_fit, best_steps = fit.maximum(best_fit), torch.where(better, nominal * factor, best_steps)
         scales = torch.where(better, overlap / energy, scales)
 
-    nibbles = indices.index_select(0, slots(best_steps)).view(torch.int32).view(*nominal.shape, -1, 2)
+    return slots(best_steps).view(groups.shape), scales
+
+
+def _pack_int4(groups: Tensor, layout: Layout, feedback: Sequence[Stretch]) -> PackedRows:
+    indices, values = _nearest_level()
+    rounded = [] if feedback else [_round_int4(groups, (1.0,))]
+    errors, start = torch.zeros(len(groups), len(feedback[0].effect) if feedback else 0), 0
+    for effect, remedy in feedback:
+        wanted = groups[:, start : (start := start + effect.shape[1] // GROUP)]
+        slots, scales = _round_int4(wanted + (errors @ remedy).view(wanted.shape), STEP_TRIES)
+        achieved = values.index_select(0, slots.flatten()).view(slots.shape) * scales[..., None]
+        errors += (wanted - achieved).flatten(1) @ effect.T
+        rounded.append((slots, scales))
+    slots, scales = (torch.cat(parts, dim=1) for parts in zip(*rounded, strict=True))
+
+    nibbles = indices.index_select(0, slots.flatten()).view(torch.int32).view(*scales.shape, -1, 2)
     codes = (nibbles[..., 0] | nibbles[..., 1] << 4).view(torch.uint8)
     row_scales = scales.amax(1).clamp_min(TINY)
     group_scales = (scales / row_scales[:, None]).half().unflatten(0, (-1, layout.panel)).transpose(1, 2)
