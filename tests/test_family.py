@@ -28,8 +28,9 @@ def theirs(folder, **options):
 def assert_matches(model, folder, **options):
     expected = model(torch.tensor([TOKENS])).logits[0]
     assert tiny.relative_error(ours(folder, **options), expected) < 1e-4
+    tolerance = 0.08 if "moe" in model.config.model_type else 0.04  # a swap of two tied experts affects later tokens
     for dtype in ("int8", "bfloat16"):
-        assert ((ours(folder, dtype, **options) - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.04
+        assert ((ours(folder, dtype, **options) - expected).norm(dim=1) / expected.norm(dim=1)).median() < tolerance
 
 
 @pytest.mark.parametrize("stacked", [False, True])
@@ -69,6 +70,7 @@ def test_fp8(tmp_path, scale_type, shape):
     """Against the same weights multiplied out, block by block. The blocks do not divide the matrices."""
     folder, plain = (tiny.write_checkpoint(tmp_path / name, torch.float32, **shape) for name in ("fp8", "plain"))
     products = {}
+    torch.manual_seed(0)
 
     def quantize(tensors):
         for name in [name for name in tensors if name.endswith("_proj.weight")]:
