@@ -32,7 +32,7 @@ class ScriptedBackend(Backend):
     def new_cache(self, capacity):
         return TokensOnlyCache(capacity)
 
-    def measure_bandwidth(self):
+    def memory_reader(self):
         raise NotImplementedError
 
     def _run(self, spans):

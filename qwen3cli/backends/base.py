@@ -1,7 +1,6 @@
 """What the engine needs from a backend."""
 
 import sys
-import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 
@@ -19,11 +18,6 @@ TokenIds = NDArray[np.int64]
 
 USABLE_MEMORY = 0.85
 BANDWIDTH_BYTES = 1 << 29
-
-
-def best_bandwidth(read: Callable[[], object]) -> float:
-    """`read` goes through BANDWIDTH_BYTES once."""
-    return BANDWIDTH_BYTES / min(timeit.repeat(read, number=1, repeat=10))
 
 
 class Backend(ABC):
@@ -61,8 +55,8 @@ class Backend(ABC):
         return self.spare_bytes() // 2 // self.cache_bytes_per_token if self.device == "cpu" else sys.maxsize
 
     @abstractmethod
-    def measure_bandwidth(self) -> float:
-        """The most bytes a second that this device, with these threads, reads from memory."""
+    def memory_reader(self) -> Callable[[], object]:
+        """A function that reads BANDWIDTH_BYTES of memory once, as fast as this device and these threads can."""
 
     def run(self, spans: Sequence[Span]) -> None:
         """Extend each span's cache by its tokens. Kernels use raw pointers, so every size is checked here."""

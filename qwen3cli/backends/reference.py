@@ -1,13 +1,13 @@
 """The reference backend: the model's own torch operations, on any device, over a static cache."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qwen3cli.backends.base import BANDWIDTH_BYTES, USABLE_MEMORY, Backend, Logits, best_bandwidth
+from qwen3cli.backends.base import BANDWIDTH_BYTES, USABLE_MEMORY, Backend, Logits
 from qwen3cli.model.cache import KVCache, Span, output_rows
 from qwen3cli.model.config import Qwen3Config
 from qwen3cli.model.decoder import LanguageModel
@@ -82,9 +82,9 @@ class ReferenceBackend(Backend):
             return int(torch.cuda.mem_get_info(self._head.device)[0] * USABLE_MEMORY)
         return super().spare_bytes()
 
-    def measure_bandwidth(self) -> float:
+    def memory_reader(self) -> Callable[[], object]:
         memory = torch.ones(BANDWIDTH_BYTES // 4, device=self.device)
-        return best_bandwidth(lambda: memory.sum().item())
+        return lambda: memory.sum().item()
 
     @torch.no_grad()
     def _run(self, spans: Sequence[Span]) -> None:

@@ -62,9 +62,8 @@ def bench(
     if not (cases or quality or workload):
         raise UsageError("-p 0 and -n 0 leave nothing to measure.")
 
-    from qwen3cli import machine
     from qwen3cli.cli.bench_tables import print_report
-    from qwen3cli.engine.benchmark import SpeedTest, measure_speed, quality_text
+    from qwen3cli.engine.benchmark import SpeedTest, Yardstick, measure_speed, quality_text
     from qwen3cli.engine.loading import load_random_weights
     from qwen3cli.engine.workload import WORKLOAD, measure_workload
     from qwen3cli.terminal.output import show_progress
@@ -75,14 +74,15 @@ def bench(
     loop = engine.loop if engine else load_random_weights(**model.keywords())
     report = _describe(loop, model, repetitions, random_weights)
     report.update(load_s=time.perf_counter() - started, results=[])
+    yardstick = Yardstick(loop.backend)
     for test in (SpeedTest(*case) for case in cases):
         with show_progress(f"Timing {test.name} at depth {test.depth}", None):
-            report["results"].append(measure_speed(loop, test, repetitions))
+            report["results"].append(measure_speed(loop, test, repetitions, yardstick))
     if engine and workload:
         with show_progress("Timing real prompts", None):
             report["workload"] = [measure_workload(engine, kind, repetitions) for kind in WORKLOAD]
-    report["peak_memory_gb"] = machine.peak_memory_bytes() / 1e9
-    report["machine"]["bandwidth_gb_s"] = loop.backend.measure_bandwidth() / 1e9
+    report["peak_memory_gb"] = yardstick.peak_memory_without_it() / 1e9
+    report["machine"]["bandwidth_gb_s"] = yardstick.bytes_per_second() / 1e9
     if engine and text is not None:
         with show_progress("Comparing with the float32 reference", None):
             report["quality"] = _quality(engine, model, text)

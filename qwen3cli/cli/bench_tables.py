@@ -29,7 +29,7 @@ def print_report(report: dict[str, Any]) -> None:
                     f"{row['tok_s']:.1f} ± {row['sd']:.1f}",
                     f"{row['first_token_s'] * 1e3:.0f} ms",
                 )
-                + ((f"{row['gb_s']:.1f}", f"{row['gb_s'] / bandwidth:.0%}") if "gb_s" in row else ())
+                + ((f"{row['gb_s']:.1f}", f"{row['gb_s'] / row['bandwidth_gb_s']:.0%}") if "gb_s" in row else ())
                 for row in results
             ),
         )

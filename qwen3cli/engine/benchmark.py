@@ -5,11 +5,13 @@ import math
 import random
 import statistics
 import textwrap
+import timeit
 from dataclasses import dataclass
 
 import torch
 
-from qwen3cli.backends.base import Backend
+from qwen3cli import machine
+from qwen3cli.backends.base import BANDWIDTH_BYTES, Backend
 from qwen3cli.engine.generation import Generation
 from qwen3cli.engine.loop import Loop
 from qwen3cli.engine.reply import Timings
@@ -62,9 +64,24 @@ def _generate(loop: Loop, prompt: list[int], tokens: int) -> Timings:
     return generation.reply(0.0).timings
 
 
-def measure_speed(loop: Loop, test: SpeedTest, repetitions: int) -> dict[str, float | str]:
+class Yardstick:
+    """Measures memory bandwidth. On a shared machine it changes within seconds, so it is read beside every run."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._peak_before, self._own_bytes = machine.peak_memory_bytes(), BANDWIDTH_BYTES * (backend.device == "cpu")
+        self._read = backend.memory_reader()
+
+    def bytes_per_second(self) -> float:
+        return BANDWIDTH_BYTES / statistics.median(timeit.repeat(self._read, number=1, repeat=7))
+
+    def peak_memory_without_it(self) -> int:
+        return max(self._peak_before, machine.peak_memory_bytes() - self._own_bytes)
+
+
+def measure_speed(loop: Loop, test: SpeedTest, repetitions: int, yardstick: Yardstick) -> dict[str, float | str]:
     time_once(loop, SpeedTest(test.kind, min(test.tokens, 8), test.depth))  # pages in the weights and fills the depth
-    speeds, timings = zip(*(time_once(loop, test) for _ in range(repetitions)), strict=True)
+    runs = [(*time_once(loop, test), yardstick.bytes_per_second()) for _ in range(repetitions)]
+    speeds, timings, bandwidths = zip(*runs, strict=True)
     result: dict[str, float | str] = {
         "test": test.name,
         "depth": test.depth,
@@ -75,6 +92,7 @@ def measure_speed(loop: Loop, test: SpeedTest, repetitions: int) -> dict[str, fl
     if test.kind == "tg":
         cache_bytes = (test.depth + test.tokens / 2) * loop.backend.cache_bytes_per_token
         result["gb_s"] = mean * (loop.backend.streamed_bytes + cache_bytes) / 1e9
+        result["bandwidth_gb_s"] = statistics.fmean(bandwidths) / 1e9
     return result
 
 

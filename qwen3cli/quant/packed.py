@@ -38,16 +38,19 @@ class PackedWriter:
         self.index: dict[str, dict[str, object]] = {}
 
     def add(self, name: str, bits: int, pieces: Iterable[PackedRows], smoothing: Tensor) -> None:
-        codes, group_scales, row_scales = zip(*pieces, strict=True)
-        planes = [piece[plane] for plane in range(BLOCKS) for piece in codes]
-        extents = [self._write(tensors) for tensors in (planes, group_scales, row_scales, [smoothing])]
+        # Keeping the pieces themselves would pin the heap between their much larger temporaries.
+        parts = [bytearray() for _ in range(BLOCKS + 2)]
+        for piece in pieces:
+            for part, tensor in zip(parts, (*piece.planes, piece.group_scales, piece.row_scales), strict=True):
+                part += tensor.numpy().tobytes()
+        *planes, group_scales, row_scales = parts
+        extents = [self._write(*each) for each in (planes, [group_scales], [row_scales], [smoothing.numpy().tobytes()])]
         self.index[name] = {"bits": bits, "extents": extents}
 
-    def _write(self, tensors: Iterable[Tensor]) -> tuple[int, int]:
+    def _write(self, *parts: bytes | bytearray) -> tuple[int, int]:
         self._file.write(bytes(-self._file.tell() % ALIGNMENT))
         start = self._file.tell()
-        for tensor in tensors:
-            self._file.write(tensor.numpy().data)
+        self._file.writelines(parts)
         return start, self._file.tell()
 
 

@@ -17,14 +17,27 @@ LINES = [
 def batch(tiny_folder, tmp_path):
     def run(content, piped=False):
         (path := tmp_path / "prompts.jsonl").write_bytes(content)
-        flags = ["-m", str(tiny_folder), "--device", "cpu", "-n", "8", "--seed", "1", "--batch", "-" if piped else str(path)]
+        flags = [
+            "-m",
+            str(tiny_folder),
+            "--device",
+            "cpu",
+            "-n",
+            "8",
+            "--seed",
+            "1",
+            "--batch",
+            "-" if piped else str(path),
+        ]
         result = CliRunner().invoke(app, ["generate", *flags], input=content if piped else None)
         return result, [json.loads(line) for line in result.stdout.split("\n")[:-1]]
 
     return run
 
 
-@pytest.mark.parametrize(("encoding", "newline", "piped"), [("utf-8", "\n", True), ("utf-8-sig", "\r\n", False), ("utf-16", "\r\n", False)])
+@pytest.mark.parametrize(
+    ("encoding", "newline", "piped"), [("utf-8", "\n", True), ("utf-8-sig", "\r\n", False), ("utf-16", "\r\n", False)]
+)
 def test_rows_come_in_order_with_their_ids(batch, engine, encoding, newline, piped):
     result, rows = batch(newline.join(LINES).encode(encoding), piped)
     assert result.exit_code == 0

@@ -1,11 +1,11 @@
 """The forward pass recorded once, and replayed for each step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
-from qwen3cli.backends.base import BANDWIDTH_BYTES, Backend, Logits, TokenIds, best_bandwidth
+from qwen3cli.backends.base import BANDWIDTH_BYTES, Backend, Logits, TokenIds
 from qwen3cli.backends.cpu.buffers import SegmentedCache, padded_rows, zeros
 from qwen3cli.backends.cpu.isa import processor_name
 from qwen3cli.backends.cpu.library import Library
@@ -98,13 +98,13 @@ class CpuBackend(Backend):
         """Within a segment, a branch gives the same sums wherever its cells lie."""
         return min(LARGEST_TREE, SEGMENT - start % SEGMENT)
 
-    def measure_bandwidth(self) -> float:
+    def memory_reader(self) -> Callable[[], object]:
         memory = zeros(BANDWIDTH_BYTES // 4)
         memory[:] = 1
         program = Program(
             self._library, [Call("read_memory", new_count(len(memory) // PROBE_FLOATS), {"memory": memory})]
         )
-        return best_bandwidth(lambda: self._team.run(program))
+        return lambda: self._team.run(program)
 
     def _run(self, spans: Sequence[Span]) -> None:
         self._step.fill(spans)

@@ -17,7 +17,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from qwen3cli.backends.cpu.isa import target_machine
-from qwen3cli.backends.cpu.kernels import attention, dense, experts, packed, probe, rowwise, team
+from qwen3cli.backends.cpu.kernels import attention, dense, experts, packed, probe, rotary, rowwise, team
 from qwen3cli.backends.cpu.vector.staging import PointerType
 from qwen3cli.backends.cpu.vector.target import ISA
 
@@ -32,7 +32,7 @@ def _kernels() -> Iterator[tuple[str, Any, str]]:
         probe.read_memory,
         rowwise.rms_norm,
         rowwise.swiglu,
-        attention.rotate_and_cache,
+        rotary.rotate_and_cache,
         attention.attend,
         attention.merge_heads,
         experts.route,

@@ -13,7 +13,6 @@ import math
 from collections.abc import Callable
 
 from qwen3cli.backends.cpu.kernels.packed import quantize_row
-from qwen3cli.backends.cpu.kernels.rowwise import LOG2_E, normalize
 from qwen3cli.backends.cpu.kernels.tiling import any_height
 from qwen3cli.backends.cpu.tables import (
     PLANES,
@@ -24,7 +23,6 @@ from qwen3cli.backends.cpu.tables import (
     TOKEN_CELL,
     TOKEN_FIELDS,
     TOKEN_HIDDEN,
-    TOKEN_POSITION,
 )
 from qwen3cli.backends.cpu.vector.arithmetic import (
     as_floats,
@@ -37,79 +35,16 @@ from qwen3cli.backends.cpu.vector.arithmetic import (
     row_maxima,
     row_sums,
 )
-from qwen3cli.backends.cpu.vector.memory import cast, is_null, load, prefetch, scatter, store
+from qwen3cli.backends.cpu.vector.memory import cast, load, prefetch, store
 from qwen3cli.backends.cpu.vector.staging import jit, staged
 from qwen3cli.backends.cpu.vector.target import ISA
 from qwen3cli.backends.cpu.vector.values import Floats, Halves, Longs, Tile, Words, times
 
 ROWS = ISA.tile_tokens
 PLANE_STRIP, PLANE_SEGMENT = STRIP // PLANES, SEGMENT // PLANES
-HALF_STRIP = STRIP // 2
 FIXED_POINT = 2.0**22  # weights are added up as integers, so that their places do not matter
 NO_SCORE = -1e30
 SCORE_STRIDE = SEGMENT + STATE_EXTRA
-
-
-@jit
-def _norm_and_rotate(
-    head: Floats, dim: int, gains: Floats, eps: float, angles: Floats, scale: float, out: Floats
-) -> None:
-    if not is_null(gains):
-        normalize(head, dim, gains, eps, head)
-    half = dim // 2
-    for i in range(0, half, HALF_STRIP):
-        low, high = load(head + i, HALF_STRIP) * scale, load(head + half + i, HALF_STRIP) * scale
-        cos, sin = load(angles + i, HALF_STRIP), load(angles + half + i, HALF_STRIP)
-        store(out + i, low * cos - high * sin)
-        store(out + half + i, high * cos + low * sin)
-
-
-@jit
-def rotate_and_cache(
-    first: int,
-    last: int,
-    worker: int,
-    token_count: Longs,
-    step: Longs,
-    q: Floats,
-    k: Floats,
-    v: Floats,
-    stride: int,
-    group: int,
-    dim: int,
-    q_gains: Floats,
-    k_gains: Floats,
-    eps: float,
-    rope: Floats,
-    layer_offset: int,
-    segment_stride: int,
-    queries: Floats,
-) -> None:
-    """QK-norm, RoPE and the cache write. A unit is a KV head and a token."""
-    query_scale = LOG2_E / math.sqrt(dim)  # so that softmax can use powers of two
-    for unit in range(first, last):
-        head, token = unit // token_count[0], unit % token_count[0]
-        cell = step[token * TOKEN_FIELDS + TOKEN_CELL]
-        angles = rope + step[token * TOKEN_FIELDS + TOKEN_POSITION] * dim  # cosines, then sines
-        for member in range(group):
-            query = q + token * stride + (head * group + member) * dim
-            _norm_and_rotate(query, dim, q_gains, eps, angles, query_scale, queries + (unit * group + member) * dim)
-        key, value = k + token * stride + head * dim, v + token * stride + head * dim
-        _norm_and_rotate(key, dim, k_gains, eps, angles, 1.0, key)
-
-        cache = cast(step[token * TOKEN_FIELDS + TOKEN_CACHE], "f16")
-        keys = cache + cell // SEGMENT * segment_stride + layer_offset + head * 2 * SEGMENT * dim
-        place, plane = cell % SEGMENT, dim * PLANE_SEGMENT
-        for i in range(0, dim, STRIP):
-            scatter(
-                keys + (place // STRIP * dim + i) * PLANE_STRIP + place % STRIP,
-                load(key + i, STRIP),
-                PLANES,
-                plane,
-                STRIP,
-            )
-            values = keys + dim * SEGMENT + place % PLANES * plane + i * PLANE_SEGMENT
-            store(values + place // PLANES * STRIP, load(value + i, STRIP))
 
 
 def _strip_product(width: int) -> Callable[..., None]:
