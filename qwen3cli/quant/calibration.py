@@ -46,7 +46,10 @@ def widened_rows(weights: Sequence[Tensor], multiple: int = 1) -> Iterator[Tenso
 
 def exact_product(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T in float32, without ever holding the whole weight in float32."""
-    return torch.cat([x @ piece.T for piece in widened_rows([weight])], dim=-1)
+    out, start = x.new_empty(*x.shape[:-1], len(weight)), 0  # small results kept apart would pin the heap
+    for piece in widened_rows([weight]):
+        out[..., start : (start := start + len(piece))] = x @ piece.T
+    return out
 
 
 class _Exact(Operations):
