@@ -10,12 +10,13 @@ from qwen3cli.model.cache import Span
 GUESSES = 3
 TYPICAL_HIT_RATE = 0.7
 MEMORY = 0.95
+OVERHEAD = 1.3  # a small model reads memory less well, and often has accepted tokens to catch up on
 
 
 class DraftModel:
     def __init__(self, backend: Backend, context: int, target: Backend) -> None:
         self.backend, self._cache = backend, backend.new_cache(context)
-        self.cost = backend.streamed_bytes / target.streamed_bytes  # of a guess, in plain steps
+        self.cost = OVERHEAD * backend.streamed_bytes / target.streamed_bytes  # of a guess, in plain steps
         self.hit_rate = TYPICAL_HIT_RATE
 
     def guess(self, tokens: list[int], sampler: Sampler) -> list[Guess]:
