@@ -13,11 +13,11 @@ from tests.stand_in_hub import REPOSITORY, StandInHub
 FETCH = """
 import sys, contextlib
 from qwen3cli.checkpoint.hub import HubRepository
-from qwen3cli.checkpoint.files import CONFIG, SMALL_FILES, weight_files
+from qwen3cli.checkpoint.files import CHECKPOINT_FILES
 from qwen3cli.errors import Qwen3Error
 done = []
 try:
-    repository = HubRepository(sys.argv[1], sys.argv[2] or None, False, SMALL_FILES, [CONFIG], weight_files)
+    repository = HubRepository(sys.argv[1], sys.argv[2] or None, False, CHECKPOINT_FILES)
     repository.download_weights(lambda _, total: done.append(-total) or contextlib.nullcontext(done.append))
 except Qwen3Error as error:
     sys.exit(str(error))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwen3cli.backends.base import BANDWIDTH_BYTES, USABLE_MEMORY, Backend, Logits
+from qwen3cli.checkpoint.weights import type_name
 from qwen3cli.model.cache import KVCache, Span, output_rows
 from qwen3cli.model.config import Qwen3Config
 from qwen3cli.model.decoder import LanguageModel
@@ -68,7 +69,7 @@ class ReferenceBackend(Backend):
     def __init__(self, model: LanguageModel) -> None:
         super().__init__(model.config)
         self._model, self._head = model, model.lm_head.weight
-        self.device, self.dtype = str(self._head.device), str(self._head.dtype).removeprefix("torch.")
+        self.device, self.dtype = str(self._head.device), type_name(self._head)
         self.hardware = torch.cuda.get_device_name(self.device) if self._head.is_cuda else platform.machine()
         self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         self.streamed_bytes = model.config.matrix_weights(per_token=True) * self._head.itemsize

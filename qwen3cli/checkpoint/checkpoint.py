@@ -33,9 +33,7 @@ class Checkpoint:
     ) -> None:
         name = chosen_name(model)
         try:
-            self._location = Location(
-                name, revision, offline, files.SMALL_FILES, [files.CONFIG, files.TOKENIZER], files.weight_files
-            )
+            self._location = Location(name, revision, offline, files.CHECKPOINT_FILES)
             self._raw_config = files.read_json(self._location.folder / files.CONFIG)
             self.config = config_from_json(self._raw_config)
         except UnsupportedModel as error:

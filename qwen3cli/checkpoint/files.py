@@ -1,7 +1,8 @@
 """The files of a checkpoint folder. Nothing in one is ever run or unpickled."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -15,7 +16,15 @@ CHAT_TEMPLATE = "chat_template.jinja"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 TEXT_FILES = [GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE]
-SMALL_FILES = [CONFIG, WEIGHT_INDEX, *TEXT_FILES]
+
+
+@dataclass(frozen=True)
+class FileSet:
+    """The files that make up a checkpoint, or an adapter."""
+
+    small: list[str]  # fetched first, where they exist
+    required: list[str]  # those of them that it cannot do without, its config first
+    weights: Callable[[Path], list[str]]  # named by what the small ones in this folder say
 
 
 def refuse_other_formats(names: Iterable[str]) -> None:
@@ -58,3 +67,6 @@ def weight_files(folder: Path) -> list[str]:
         if not isinstance(name, str) or PureWindowsPath(name).name != name or not name.endswith(".safetensors"):
             raise Qwen3Error(f"{folder / WEIGHT_INDEX} names {name!r}, which is no safetensors file in that folder.")
     return sorted(set(weight_map.values()))
+
+
+CHECKPOINT_FILES = FileSet([CONFIG, WEIGHT_INDEX, *TEXT_FILES], [CONFIG, TOKENIZER], weight_files)

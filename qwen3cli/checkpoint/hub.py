@@ -1,7 +1,7 @@
 """Checkpoints from the Hugging Face Hub, through its own cache."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from huggingface_hub import constants, errors, hf_hub_download, model_info, snap
 from huggingface_hub.utils.tqdm import tqdm
 
 from qwen3cli.checkpoint.catalog import SMALLEST_MODEL
-from qwen3cli.checkpoint.files import refuse_other_formats
+from qwen3cli.checkpoint.files import FileSet, refuse_other_formats
 from qwen3cli.errors import Qwen3Error
 from qwen3cli.progress import Advance, Progress
 
@@ -35,20 +35,12 @@ def _silent_bar(advance: Advance = lambda _: None) -> type[tqdm]:
 class HubRepository:
     """Opening one fetches its small files, so that an unusable model is refused before its weights are downloaded."""
 
-    def __init__(
-        self,
-        name: str,
-        revision: str | None,
-        offline: bool,
-        small_files: list[str],
-        required: list[str],
-        weight_files: Callable[[Path], list[str]],
-    ) -> None:
-        self.name, self._revision, self._small_files, self._weight_files = name, revision, small_files, weight_files
+    def __init__(self, name: str, revision: str | None, offline: bool, files: FileSet) -> None:
+        self.name, self._revision, self._files = name, revision, files
         self._sizes: dict[str, int] = {}
         with self._explaining_errors():
             folder = self._cached_folder()
-            absent = _absent(folder, [*required, *weight_files(folder)]) if folder else None
+            absent = _absent(folder, [*files.required, *files.weights(folder)]) if folder else None
             if folder is None or absent:
                 if offline or constants.HF_HUB_OFFLINE:
                     state = f"lacks {', '.join(absent)}" if absent else "is not downloaded, or not whole"
@@ -62,7 +54,7 @@ class HubRepository:
         try:
             return Path(
                 snapshot_download(
-                    self.name, revision=self._revision, allow_patterns=self._small_files, local_files_only=True
+                    self.name, revision=self._revision, allow_patterns=self._files.small, local_files_only=True
                 )
             )
         except errors.LocalEntryNotFoundError:
@@ -77,14 +69,14 @@ class HubRepository:
             snapshot_download(
                 self.name,
                 revision=self._revision,
-                allow_patterns=self._small_files,
+                allow_patterns=self._files.small,
                 etag_timeout=ANSWER_TIMEOUT_S,
                 tqdm_class=_silent_bar(),
             )
         )
 
     def download_weights(self, progress: Progress) -> None:
-        absent = _absent(self.folder, self._weight_files(self.folder))
+        absent = _absent(self.folder, self._files.weights(self.folder))
         if not absent:
             return
         if unlisted := [name for name in absent if name not in self._sizes]:

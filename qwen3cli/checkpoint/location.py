@@ -1,43 +1,34 @@
 """Where a checkpoint or an adapter lies: in a folder, or on the Hub."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from qwen3cli.checkpoint.catalog import find_known
-from qwen3cli.checkpoint.files import refuse_other_formats
+from qwen3cli.checkpoint.files import FileSet, refuse_other_formats
 from qwen3cli.errors import Qwen3Error
 from qwen3cli.progress import Progress
 from qwen3cli.storage import fingerprint
 
 
 class Location:
-    """Opening one makes its `small_files` available. `weight_files` names the rest, from what they say."""
+    """Opening one makes its small files available. The weights come with `fetch_weights`."""
 
-    def __init__(
-        self,
-        name: str,
-        revision: str | None,
-        offline: bool,
-        small_files: list[str],
-        required: list[str],
-        weight_files: Callable[[Path], list[str]],
-    ) -> None:
+    def __init__(self, name: str, revision: str | None, offline: bool, files: FileSet) -> None:
         path, known = Path(os.path.expanduser(name)), find_known(name)
-        self._weight_files, self._repository = weight_files, None
-        if os.path.isdir(path) and (not known or (path / required[0]).exists()):
+        self._files, self._repository = files, None
+        if os.path.isdir(path) and (not known or (path / files.required[0]).exists()):
             self.folder = path.resolve()
             self.name = str(self.folder)
             refuse_other_formats(os.listdir(path))
         elif os.path.exists(path) and not known:
             refuse_other_formats([path.name])
-            raise Qwen3Error(f"{name} is a file. Pass the folder that holds {required[0]} and the safetensors weights.")
+            raise Qwen3Error(
+                f"{name} is a file. Pass the folder that holds {files.required[0]} and the safetensors weights."
+            )
         else:
             from qwen3cli.checkpoint.hub import HubRepository  # slow to import, and a folder does without
 
-            self._repository = HubRepository(
-                known.hub_id if known else name, revision, offline, small_files, required, weight_files
-            )
+            self._repository = HubRepository(known.hub_id if known else name, revision, offline, files)
             self.folder, self.name = self._repository.folder, self._repository.name
 
     def fetch_weights(self, progress: Progress) -> list[Path]:
@@ -51,4 +42,4 @@ class Location:
         return fingerprint([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
 
     def _weight_paths(self) -> list[Path]:
-        return [self.folder / name for name in self._weight_files(self.folder)]
+        return [self.folder / name for name in self._files.weights(self.folder)]

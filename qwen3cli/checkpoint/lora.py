@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from qwen3cli.checkpoint.deferred import Deferred, Weights, value_of
-from qwen3cli.checkpoint.files import read_json
+from qwen3cli.checkpoint.files import FileSet, read_json
 from qwen3cli.checkpoint.location import Location
 from qwen3cli.checkpoint.weights import map_tensors
 from qwen3cli.errors import Qwen3Error
@@ -36,7 +36,7 @@ HARMLESS_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")  # the
 
 class Adapter:
     def __init__(self, name: str | os.PathLike[str], offline: bool) -> None:
-        self.location = Location(os.fspath(name), None, offline, [CONFIG], [CONFIG], lambda _: [WEIGHTS])
+        self.location = Location(os.fspath(name), None, offline, FileSet([CONFIG], [CONFIG], lambda _: [WEIGHTS]))
         self.config: dict[str, Any] = read_json(self.location.folder / CONFIG)
         refused = [option for option in UNSUPPORTED_OPTIONS if self.config.get(option)]
         if self.config.get("peft_type") != "LORA":

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from qwen3cli.checkpoint import files
 from qwen3cli.checkpoint.config_file import config_to_json
-from qwen3cli.checkpoint.weights import empty_model
+from qwen3cli.checkpoint.weights import empty_model, type_name
 from qwen3cli.model.decoder import LanguageModel
 
 
@@ -19,8 +19,7 @@ def save_checkpoint(model: LanguageModel, folder: Path, companions: list[Path]) 
     over the checkpoint that it is mapped from."""
     tensors = {name: parameter.detach().cpu().contiguous() for name, parameter in model.named_parameters()}
     tensors |= {name: buffer.cpu().contiguous() for name, buffer in model.named_buffers()}
-    dtype = str(model.lm_head.weight.dtype).removeprefix("torch.")
-    config = config_to_json(model.config, dtype, _replaced_modules(model))
+    config = config_to_json(model.config, type_name(model.lm_head.weight), _replaced_modules(model))
     config["tie_word_embeddings"] = model.lm_head.weight is model.model.embed_tokens.weight
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:

@@ -17,6 +17,11 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 Model = TypeVar("Model", bound=LanguageModel)
 
 
+def type_name(tensor: Tensor) -> str:
+    """As FLOAT_TYPES spells it."""
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def map_tensors(paths: list[Path]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for path in paths:

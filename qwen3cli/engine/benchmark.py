@@ -65,7 +65,7 @@ def _generate(loop: Loop, prompt: list[int], tokens: int) -> Timings:
 
 
 class Yardstick:
-    """Measures memory bandwidth. On a shared machine it changes within seconds, so it is read beside every run."""
+    """Measures memory bandwidth. On a shared machine it changes within seconds, so it is read beside each decode."""
 
     def __init__(self, backend: Backend) -> None:
         self._peak_before, self._own_bytes = machine.peak_memory_bytes(), BANDWIDTH_BYTES * (backend.device == "cpu")
@@ -80,8 +80,12 @@ class Yardstick:
 
 def measure_speed(loop: Loop, test: SpeedTest, repetitions: int, yardstick: Yardstick) -> dict[str, float | str]:
     time_once(loop, SpeedTest(test.kind, min(test.tokens, 8), test.depth))  # pages in the weights and fills the depth
-    runs = [(*time_once(loop, test), yardstick.bytes_per_second()) for _ in range(repetitions)]
-    speeds, timings, bandwidths = zip(*runs, strict=True)
+    runs, bandwidths = [], []
+    for _ in range(repetitions):
+        runs.append(time_once(loop, test))
+        if test.kind == "tg":
+            bandwidths.append(yardstick.bytes_per_second())
+    speeds, timings = zip(*runs, strict=True)
     result: dict[str, float | str] = {
         "test": test.name,
         "depth": test.depth,

@@ -12,7 +12,7 @@ from qwen3cli.checkpoint.checkpoint import Checkpoint
 from qwen3cli.checkpoint.config_file import stretch_context
 from qwen3cli.checkpoint.random_weights import find_shape, random_model
 from qwen3cli.engine.engine import Engine
-from qwen3cli.engine.fit import check_fit
+from qwen3cli.engine.fit import SHORTEST_USEFUL_CONTEXT, check_fit
 from qwen3cli.engine.loop import Loop
 from qwen3cli.engine.settings import checkpoint_sampling
 from qwen3cli.engine.speculation.draft_model import DraftModel
@@ -30,7 +30,6 @@ MOST_THREADS = 1024
 SAMPLE_TOKENS = 768
 RANDOM_SAMPLE_TOKENS = 32
 OPENING_TOKENS = 4  # the end of a prompt, which opens the reply
-SHORTEST_DEFAULT_CONTEXT = 2048
 
 
 def load(
@@ -151,7 +150,7 @@ def check_context(context: int | None, limit: int) -> None:
 
 def fitting_context(backend: Backend, wanted: int | None) -> int:
     """What was asked for, or else the model's own context, or as much of it as fits."""
-    fits = max(backend.spare_bytes() // backend.cache_bytes_per_token, SHORTEST_DEFAULT_CONTEXT)
+    fits = max(backend.spare_bytes() // backend.cache_bytes_per_token, SHORTEST_USEFUL_CONTEXT)
     if wanted and wanted > fits:
         needed = wanted * backend.cache_bytes_per_token
         raise Qwen3Error(f"A context of {wanted} tokens needs {needed / 1e9:.1f} GB. --context {fits} would fit.")

@@ -14,6 +14,7 @@ from qwen3cli.backends.cpu.recorder import Recorder
 from qwen3cli.backends.cpu.step import STEP_OUTPUTS, STEP_TOKENS, Step
 from qwen3cli.backends.cpu.tables import LARGEST_TREE, PROBE_FLOATS, SEGMENT, STRIP
 from qwen3cli.backends.cpu.team import Team
+from qwen3cli.checkpoint.weights import type_name
 from qwen3cli.model.cache import KVCache, Span
 from qwen3cli.model.config import Qwen3Config
 from qwen3cli.model.decoder import LanguageModel
@@ -71,13 +72,8 @@ class CpuBackend(Backend):
         }
         self._refiner = Program(library, [Call(reader_of("score_rows", head), self._chosen_count, arguments)])
 
-        example = packed.get("model.layers.0.self_attn.q_proj")
-        layer_type = (
-            f"int{example.bits}"
-            if example
-            else str(model.get_parameter("model.layers.0.self_attn.q_proj.weight").dtype)
-        )
-        self.dtype = layer_type.removeprefix("torch.")
+        first = "model.layers.0.self_attn.q_proj"
+        self.dtype = f"int{packed[first].bits}" if packed else type_name(model.get_parameter(f"{first}.weight"))
         head_bytes = rough_head.nbytes if rough_head else head.nbytes
         layer_weights = config.matrix_weights() - head.numel()
         packed_bytes = sum(matrix.nbytes for matrix in packed.values() if matrix is not rough_head)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from qwen3cli.backends.cpu.library import Library
 from qwen3cli.backends.cpu.tables import CALL_FIELDS
+from qwen3cli.checkpoint.weights import type_name
 
 Count = NDArray[np.int64]  # one cell, set before each replay
 
@@ -26,7 +27,7 @@ class Call:
 
 def reader_of(kernel: str, weights: Any) -> str:
     """The variant of a kernel that reads this tensor's type."""
-    return f"{kernel}_{str(weights.dtype).removeprefix('torch.')}"
+    return f"{kernel}_{type_name(weights)}"
 
 
 def word(argument: Any) -> int:
